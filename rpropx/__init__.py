@@ -1,0 +1,50 @@
+"""The Rprop family of optimizers for JAX, as Optax gradient transformations."""
+
+from rpropx._adpbp import AdpBPState, adpbp90a, adpbp90b
+from rpropx._elementwise import RpropState
+from rpropx._full import FullBacktrackingState
+from rpropx._inspect import step_sizes
+from rpropx._minimize.api import minimize
+from rpropx._minimize.history import History
+from rpropx._minimize.result import Result, RunState, Status
+from rpropx._rprop import (
+    irprop_minus,
+    irprop_plus,
+    irprop_plus_full,
+    rprop_minus,
+    rprop_plus,
+    scale_by_irprop_minus,
+    scale_by_rprop_minus,
+)
+from rpropx._with_value import with_value
+
+rprop93 = rprop_plus
+rprop94 = rprop_minus
+rprop99 = irprop_plus
+rprop99d = irprop_minus
+
+__all__ = [
+    "AdpBPState",
+    "FullBacktrackingState",
+    "History",
+    "Result",
+    "RpropState",
+    "RunState",
+    "Status",
+    "adpbp90a",
+    "adpbp90b",
+    "irprop_minus",
+    "irprop_plus",
+    "irprop_plus_full",
+    "minimize",
+    "rprop93",
+    "rprop94",
+    "rprop99",
+    "rprop99d",
+    "rprop_minus",
+    "rprop_plus",
+    "scale_by_irprop_minus",
+    "scale_by_rprop_minus",
+    "step_sizes",
+    "with_value",
+]

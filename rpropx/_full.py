@@ -1,0 +1,134 @@
+"""iRprop+ with full backtracking: a step that raises the loss is undone in every coordinate."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rpropx._leaves import Layout, PyTree, by_parts
+from rpropx._packing import RESTED, STEPPED, Move, pack, unpack
+from rpropx._step_size import Adaptation, compare_signs
+from rpropx._transform import Part, Rule, map_parts, no_value_yet, read_value
+from rpropx._vectors import all_of
+from rpropx._xla import after, computed_once
+
+
+class FullBacktrackingState(NamedTuple):
+    """State of `irprop_plus_full`. It also has the properties `step_sizes` and `prev_grad_signs`.
+
+    Attributes:
+        packed: One float per coordinate with its step size and its gradient's sign at the last
+            accepted point. Never cast it.
+        offsets: The current point minus the last accepted one.
+        prev_updates: The last update. Holding it lets XLA overwrite `offsets` in place.
+        accepted_value: The loss at the last accepted point.
+        undid: Whether the last update took the step before it back.
+    """
+
+    packed: PyTree
+    offsets: PyTree
+    prev_updates: PyTree
+    accepted_value: Array
+    undid: Array
+
+    @property
+    def step_sizes(self) -> PyTree:
+        return by_parts(lambda word: unpack(word).size, self.packed)
+
+    @property
+    def prev_grad_signs(self) -> PyTree:
+        return by_parts(lambda word: unpack(word).grad_sign, self.packed)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class FullBacktracking(Rule):
+    adaptation: Adaptation
+    grad_threshold: Any
+
+    needs_params = False
+
+    def init(self, layout: Layout, sizes: list[Array]) -> FullBacktrackingState:
+        return FullBacktrackingState(
+            packed=layout.join(pack(Move.at_rest(size)) for size in sizes),
+            offsets=layout.join(map(jnp.zeros_like, sizes)),
+            prev_updates=layout.join(map(jnp.zeros_like, sizes)),
+            accepted_value=no_value_yet(),
+            undid=jnp.zeros((), bool),
+        )
+
+    def step(
+        self, layout: Layout, parts: list[Part], state: FullBacktrackingState, value: Any
+    ) -> tuple[list[Array], FullBacktrackingState]:
+        value, failed = read_value(value, state.accepted_value)
+        worse = value > state.accepted_value
+        columns = parts, layout.split(state.packed), layout.split(state.offsets)
+        settings = self.adaptation, self.grad_threshold
+
+        def would_repeat() -> Array:
+            return all_of(map(functools.partial(_repeats, *settings), *columns))
+
+        repeat = lax.cond(worse & ~failed, would_repeat, lambda: jnp.zeros((), bool))
+        step = functools.partial(_step, *settings, *computed_once(failed, worse, repeat))
+        words, offsets, moves = map_parts(step, 3, *columns)
+        return moves, FullBacktrackingState(
+            packed=layout.join(words),
+            offsets=layout.join(offsets),
+            prev_updates=layout.join(moves),
+            # A failed value reads as the largest number, so the point after it is accepted.
+            accepted_value=jnp.where(worse & ~failed, state.accepted_value, value),
+            undid=worse | failed,
+        )
+
+
+def _descend(part: Part, grad: Array, size: Array, back: Array) -> Array:
+    """−sign(g)·Δ, taken from the point that `back` leads to and cut by the bounds."""
+    step = jnp.where(grad > 0, -size, jnp.where(grad < 0, size, 0))
+    return step if part.box.is_open else part.box.cut(part.param.astype(size.dtype) + back, step)
+
+
+@jax.jit
+def _repeats(adapt: Adaptation, threshold: Any, part: Part, word: Array, offset: Array) -> Array:
+    """Whether the step that follows a rejection equals the rejected one."""
+    accepted, grad = unpack(word), part.significant_grad(threshold)
+    size = adapt(accepted.size, False, compare_signs(grad, accepted.grad_sign)[1], part.param)
+    size = unpack(pack(Move.at_rest(size))).size
+    return jnp.all(_descend(part, grad, size, -offset) == offset)
+
+
+@jax.jit
+def _step(
+    adapt: Adaptation,
+    threshold: Any,
+    loss_failed: Array,
+    worse: Array,
+    repeat: Array,
+    part: Part,
+    word: Array,
+    offset: Array,
+) -> tuple[Array, Array, Array]:
+    accepted = unpack(word)
+    grad = part.significant_grad(threshold)
+    failed = jnp.isnan(grad) | loss_failed
+    grad = jnp.where(failed, 0, grad)
+    agree, flip = compare_signs(grad, accepted.grad_sign)
+
+    grow = agree & ~worse & (part.box.free(part.param, grad) != 0)
+    shrink = flip | repeat | failed & (offset != 0)
+    size = adapt(accepted.size, grow, shrink, part.param)
+    keep_sign = worse & ~failed
+    word = pack(
+        Move(
+            size,
+            jnp.where(keep_sign, accepted.downward, grad > 0),
+            jnp.where(keep_sign, accepted.kind, jnp.where(grad != 0, STEPPED, RESTED)),
+        )
+    )
+
+    back = jnp.where(worse | failed, -offset, 0)
+    step = _descend(part, grad, unpack(word).size, back)
+    move = back + step
+    return word, after(step, move), move

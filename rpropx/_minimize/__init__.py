@@ -1,0 +1,1 @@
+"""`minimize`: the whole training loop, compiled."""

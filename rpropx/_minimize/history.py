@@ -1,0 +1,76 @@
+"""The record that `minimize(history=True)` keeps. Its size does not grow with the model."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rpropx._inspect import find_states
+from rpropx._leaves import Layout, PyTree
+
+SAMPLE_SIZE = 64
+
+
+class History(NamedTuple):
+    """One row per point evaluated: row 0 is the start, row i the point after i updates.
+
+    Under `jit` or `vmap` there are always `max_steps + 1` rows, and those after `steps` repeat the
+    last one. Otherwise there are `steps + 1`.
+
+    Attributes:
+        value: The loss.
+        grad_norm: The largest magnitude in the projected gradient.
+        params: The coordinates, flattened: all of them, or 64 evenly spaced ones.
+        step_sizes: The step sizes, sampled likewise, or `None` if the optimizer is not rpropx's.
+        undone: Whether the update after this point took back the step to it, wholly or in part.
+    """
+
+    value: Array
+    grad_norm: Array
+    params: Array
+    step_sizes: Array | None
+    undone: Array
+
+
+def _sample(tree: PyTree) -> Array:
+    parts = Layout(tree).split(tree)
+    ends = np.cumsum([0] + [part.size for part in parts])
+    picks = np.linspace(0, ends[-1] - 1, min(ends[-1], SAMPLE_SIZE)).round().astype(int)
+    columns = [jnp.zeros(0)]
+    for part, start, end in zip(parts, ends, ends[1:]):
+        mine = picks[(picks >= start) & (picks < end)] - start
+        if mine.size == part.size:
+            columns.append(part.ravel().astype(float))
+        else:
+            columns += [part[np.unravel_index(i, part.shape)].astype(float)[None] for i in mine]
+    return jnp.concatenate(columns)
+
+
+def row(value: Array, grad_norm: Array, params: PyTree, opt_state: Any) -> History:
+    """One row. Its `undone` is about the point before it."""
+    states = find_states(opt_state)
+    sizes = _sample([state.step_sizes for state in states]) if states else None
+    undid = jnp.array([state.undid for state in states], bool).any()
+    return History(value, grad_norm, _sample(params), sizes, undid)
+
+
+def start(first: History, max_steps: int) -> History:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (max_steps + 1, *x.shape)), first)
+
+
+def record(history: History, step: Array, new: History) -> History:
+    return jax.tree.map(lambda column, x: column.at[step].set(x), history, new)
+
+
+def finish(history: History, steps: Array) -> History:
+    """Repeat the last row to the end, and move each `undone` to the point that it is about."""
+    index = jnp.arange(len(history.value), dtype=steps.dtype)
+    padded = jax.tree.map(lambda column: column[jnp.minimum(index, steps)], history)
+    return padded._replace(undone=jnp.roll(history.undone, -1) & (index < steps))
+
+
+def trim(history: History, steps: int) -> History:
+    # Sliced by NumPy, because JAX would compile once per length.
+    return jax.device_put(jax.tree.map(lambda column: np.asarray(column)[: steps + 1], history))

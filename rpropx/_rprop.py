@@ -1,0 +1,360 @@
+"""The five classic Rprops and the un-negated forms, as users call them."""
+
+from typing import Any
+
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from rpropx import _bounds, _checks, _step_size
+from rpropx._bounds import Bounds
+from rpropx._elementwise import Elementwise, backtrack, backtrack_if_worse, keep_stepping, rest
+from rpropx._full import FullBacktracking
+from rpropx._leaves import PyTree
+from rpropx._transform import Optimizer
+
+
+def rprop_minus(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Rprop without backtracking, also named `rprop94`.
+
+    Each coordinate moves by −sign(g)·Δ. Its step size Δ grows by η⁺ while the gradient g keeps its
+    sign, and shrinks by η⁻ when the sign flips.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a step size when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
+        min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
+            last place.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.rprop_minus(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad in [1.0, -1.0, -1.0]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        0.0500
+        0.0600
+
+    References:
+        Riedmiller, "Advanced supervised learning in multi-layer perceptrons: from backpropagation
+        to adaptive learning algorithms", Computer Standards & Interfaces 16, 1994.
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    )
+    return Optimizer.of(
+        Elementwise("rprop_minus", False, *settings, on_flip=keep_stepping, negated=True)
+    )
+
+
+def rprop_plus(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Rprop with backtracking, also named `rprop93`.
+
+    As `rprop_minus`, but a coordinate whose gradient flips takes its last step back and forgets
+    the sign. Keep it last in a chain: a rescaled undo is wrong.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a step size when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
+        min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
+            last place.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.rprop_plus(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad in [1.0, -1.0, -1.0]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        0.1000
+        0.0500
+
+    References:
+        Riedmiller and Braun, "A direct adaptive method for faster backpropagation learning: the
+        RPROP algorithm", IEEE International Conference on Neural Networks, 1993.
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    )
+    return Optimizer.of(
+        Elementwise("rprop_plus", False, *settings, on_flip=backtrack, negated=True)
+    )
+
+
+def irprop_minus(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """iRprop−, also named `rprop99d`. This is the rule of `torch.optim.Rprop`.
+
+    As `rprop_minus`, but a coordinate whose gradient flips rests for one update and forgets the
+    sign.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a step size when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
+        min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
+            last place.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.irprop_minus(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad in [1.0, 1.0, -1.0, -1.0]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        -0.1200
+        0.0000
+        0.0600
+
+    References:
+        Igel and Hüsken, "Empirical evaluation of the improved Rprop learning algorithms",
+        Neurocomputing 50, 2003.
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    )
+    return Optimizer.of(Elementwise("irprop_minus", False, *settings, on_flip=rest, negated=True))
+
+
+def irprop_plus(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """iRprop+, also named `rprop99`. `update` needs the loss as `value=`.
+
+    A coordinate whose gradient flips takes its last step back if the loss rose, and rests
+    otherwise. Keep it last in a chain: a rescaled undo is wrong.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a step size when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
+        min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
+            last place.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.irprop_plus(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad, value in [(1.0, 5.0), (1.0, 1.0), (-1.0, 2.0)]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x, value=value)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        -0.1200
+        0.1200
+
+    References:
+        Igel and Hüsken, "Empirical evaluation of the improved Rprop learning algorithms",
+        Neurocomputing 50, 2003.
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    )
+    return Optimizer.of(
+        Elementwise("irprop_plus", True, *settings, on_flip=backtrack_if_worse, negated=True)
+    )
+
+
+def irprop_plus_full(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """iRprop+ with full backtracking. `update` needs the loss as `value=`.
+
+    If the loss is above that of the last accepted point, the whole step is undone, coordinates
+    that flipped shrink, and a new step follows. If that would repeat the rejected step, all shrink.
+    Keep it last in a chain: a rescaled undo is wrong.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a step size when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
+        min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
+            last place.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.irprop_plus_full(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad, value in [(1.0, 1.0), (-1.0, 2.0), (1.0, 3.0)]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x, value=value)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        0.1500
+        -0.1000
+
+    References:
+        Igel, Heidrich-Meisner and Glasmachers, "Shark", Journal of Machine Learning Research 9,
+        2008, where it is `IRpropPlusFull`.
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    )
+    return Optimizer.of(FullBacktracking("irprop_plus_full", True, *settings))
+
+
+def scale_by_rprop_minus(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+) -> optax.GradientTransformationExtraArgs:
+    """`rprop_minus` without the minus sign, for chains that end in `optax.scale_by_learning_rate`.
+
+    It takes the arguments of `rprop_minus` except `bounds`, which a later rescaling would defeat.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> descent = rpropx.scale_by_rprop_minus(0.1)
+        >>> optimizer, x = optax.chain(descent, optax.scale_by_learning_rate(0.5)), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad in [1.0, -1.0]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.0500
+        0.0250
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, None
+    )
+    return Optimizer.of(
+        Elementwise("scale_by_rprop_minus", False, *settings, on_flip=keep_stepping, negated=False)
+    )
+
+
+def scale_by_irprop_minus(
+    learning_rate: PyTree = 0.01,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike | None = None,
+    max_step_size: ArrayLike | None = None,
+    *,
+    grad_threshold: ArrayLike = 0.0,
+) -> optax.GradientTransformationExtraArgs:
+    """`irprop_minus` without the minus sign, for chains that end in `optax.scale_by_learning_rate`.
+
+    It takes the arguments of `irprop_minus` except `bounds`, which a later rescaling would defeat.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> descent = rpropx.scale_by_irprop_minus(0.1)
+        >>> optimizer, x = optax.chain(descent, optax.scale_by_learning_rate(0.5)), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad in [1.0, -1.0]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.0500
+        0.0000
+    """
+    settings = _checked(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, None
+    )
+    return Optimizer.of(
+        Elementwise("scale_by_irprop_minus", False, *settings, on_flip=rest, negated=False)
+    )
+
+
+def _checked(
+    learning_rate: PyTree,
+    eta_minus: Any,
+    eta_plus: Any,
+    min_step_size: Any,
+    max_step_size: Any,
+    grad_threshold: Any,
+    bounds: Any,
+) -> tuple[PyTree, Bounds | None, _step_size.Adaptation, Any]:
+    adaptation = _step_size.checked(eta_minus, eta_plus, min_step_size, max_step_size)
+    learning_rate = _checks.first_steps(learning_rate, *adaptation[2:])
+    threshold = _checks.number(
+        "grad_threshold",
+        grad_threshold,
+        lambda x: 0 <= x < np.inf,
+        "finite and at least 0",
+        "Pass 0 to use every gradient.",
+    )
+    unused = isinstance(threshold, float) and threshold == 0
+    return learning_rate, _bounds.checked(bounds), adaptation, None if unused else threshold
