@@ -1,0 +1,86 @@
+"""The registry of problems, and the pieces that several of them use."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from sklearn import datasets
+
+
+class Problem(NamedTuple):
+    init: Callable
+    loss: Callable
+    bounds: Any = None
+
+
+class Entry(NamedTuple):
+    make: Callable[[], Problem]
+    held_out: bool
+
+
+PROBLEMS: dict[str, Entry] = {}
+
+
+def tuning(make):
+    """A problem that the defaults of `accelerated_rprop` were chosen on."""
+    PROBLEMS[make.__name__] = Entry(make, False)
+    return make
+
+
+def held_out(make):
+    """A problem that was set aside before any tuning."""
+    PROBLEMS[make.__name__] = Entry(make, True)
+    return make
+
+
+def f32(x):
+    return jnp.asarray(x, jnp.float32)
+
+
+def standardize(x):
+    return f32((x - x.mean(0)) / (x.std(0) + 1e-9))
+
+
+def digits_data(count=None):
+    x, y = datasets.load_digits(return_X_y=True)
+    return f32(x[:count] / 16), jnp.asarray(y[:count])
+
+
+def photo(name, size, stride=1):
+    """A square of one of scikit-learn's sample photographs, in grey levels from 0 to 1."""
+    window = slice(60, 60 + size * stride, stride), slice(200, 200 + size * stride, stride)
+    return f32(datasets.load_sample_image(name)[window].mean(-1) / 255)
+
+
+def normal_init(scale, **shapes):
+    def init(key):
+        keys = jax.random.split(key, len(shapes))
+        return {n: scale * jax.random.normal(k, s) for k, (n, s) in zip(keys, shapes.items())}
+
+    return init
+
+
+def mlp_init(sizes):
+    def init(key):
+        keys = jax.random.split(key, len(sizes))
+        return [
+            {"w": jax.random.normal(k, (a, b)) / a**0.5, "b": jnp.zeros(b)}
+            for k, a, b in zip(keys, sizes, sizes[1:])
+        ]
+
+    return init
+
+
+def mlp(layers, x, activation=jnp.tanh):
+    for layer in layers[:-1]:
+        x = activation(x @ layer["w"] + layer["b"])
+    return x @ layers[-1]["w"] + layers[-1]["b"]
+
+
+def squares(tree):
+    return sum((leaf**2).sum() for leaf in jax.tree.leaves(tree))
+
+
+def mse(a, b=0.0):
+    return ((a - b) ** 2).mean()
