@@ -171,6 +171,7 @@ def as_update(move: Array, x: Array | None, box: Box, dtype: Any) -> Array:
     update = rounded(box.cut(x, move), dtype)
     end = widen(x) + update
     excess = end - box.clip(end)
-    eps = float(max(jnp.finfo(dtype).eps, jnp.finfo(move.dtype).eps))
-    nudged = update - jnp.sign(excess) * eps * jnp.abs(update)
+    info = min(jnp.finfo(dtype), jnp.finfo(move.dtype), key=lambda info: info.nmant)
+    unit = jnp.maximum(float(info.eps) * jnp.abs(update), float(info.smallest_subnormal))
+    nudged = update - jnp.sign(excess) * unit
     return jnp.where(excess == 0, update, rounded(nudged, dtype)).astype(dtype)

@@ -84,9 +84,11 @@ def loss_value(optimizer: str, value: Any) -> Any:
             "pass it on, use `rpropx.with_value(optimizer, loss_fn)`; in place of "
             "`optax.MultiSteps`, use `rpropx.accumulate`."
         )
-    if not np.isscalar(value) and (getattr(value, "shape", None) != () or jnp.iscomplexobj(value)):
+    is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+    if not is_scalar or jnp.iscomplexobj(value):
+        got = f"{value.dtype} of shape {value.shape}" if hasattr(value, "dtype") else repr(value)
         raise ValueError(
-            f"`value` must be a real scalar, but got {jax.tree.map(jax.typeof, value)}. "
+            f"`value` must be a real scalar, but got {got}. "
             "Pass the summed or averaged loss that the gradients belong to."
         )
     return value

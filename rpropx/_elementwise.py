@@ -55,6 +55,7 @@ class RpropState(NamedTuple):
     due_shrink: Array
 
     @property
+    @jax.jit
     def step_sizes(self) -> PyTree:
         def size(word: Array) -> Array:
             move = unpack(word)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from rpropx._leaves import Layout, PyTree, by_parts
 from rpropx._packing import RESTED, STEPPED, Move, pack, unpack
-from rpropx._step_size import Adaptation, compare_signs
+from rpropx._step_size import Adaptation, automatic_floor, compare_signs
 from rpropx._transform import Part, Rule, map_parts, no_value_yet, read_value
 from rpropx._vectors import all_of
 from rpropx._xla import after, computed_once
@@ -68,10 +68,13 @@ class FullBacktracking(Rule):
         columns = parts, layout.split(state.packed), layout.split(state.offsets)
         settings = self.adaptation, self.grad_threshold
 
-        def would_repeat() -> Array:
-            return all_of(map(functools.partial(_repeats, *settings), *columns))
+        def review() -> tuple[Array, Array]:
+            repeat = all_of(map(functools.partial(_repeats, *settings), *columns))
+            # If the shortest possible step is rejected, the loss itself has changed: accept it.
+            stale = all_of(map(_is_shortest, parts, columns[2]))
+            return ~stale, repeat & ~stale
 
-        repeat = lax.cond(worse & ~failed, would_repeat, lambda: jnp.zeros((), bool))
+        worse, repeat = lax.cond(worse & ~failed, review, lambda: (worse, jnp.zeros((), bool)))
         step = functools.partial(_step, *settings, *computed_once(failed, worse, repeat))
         words, offsets, moves = map_parts(step, 3, *columns)
         return moves, FullBacktrackingState(
@@ -88,6 +91,12 @@ def _descend(part: Part, grad: Array, size: Array, back: Array) -> Array:
     """−sign(g)·Δ, taken from the point that `back` leads to and cut by the bounds."""
     step = jnp.where(grad > 0, -size, jnp.where(grad < 0, size, 0))
     return step if part.box.is_open else part.box.cut(part.param.astype(size.dtype) + back, step)
+
+
+@jax.jit
+def _is_shortest(part: Part, offset: Array) -> Array:
+    shortest = automatic_floor(part.param, offset.dtype)
+    return jnp.all(jnp.abs(offset) <= 2 * shortest)
 
 
 @jax.jit

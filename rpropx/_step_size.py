@@ -19,18 +19,14 @@ class Adaptation(NamedTuple):
     max_step_size: Any = None
 
     def __call__(self, size: Array, grow: Any, shrink: Any, param: Array | None = None) -> Array:
-        """Multiply `size` by η⁺ where `grow` and by η⁻ where `shrink`, within the limits.
-
-        The automatic floor follows `param`; without one it is the smallest normal number.
-        """
+        """Multiply `size` by η⁺ where `grow` and by η⁻ where `shrink`, within the limits."""
         eta_minus, eta_plus, floor, ceiling = cast(self, size.dtype)
         longest = longest_step(size.dtype if param is None else param.dtype)
         ceiling = longest if ceiling is None else jnp.minimum(ceiling, longest)
-        tiny = float(jnp.finfo(size.dtype).tiny)
         if floor is None:
-            floor = tiny if param is None else resolution(param) + tiny
+            floor = automatic_floor(param, size.dtype)
         else:
-            floor = jnp.maximum(floor, tiny)
+            floor = jnp.maximum(floor, float(jnp.finfo(size.dtype).tiny))
         # Selects, because `maximum` and `minimum` spend instructions on NaN.
         shrunk = jnp.where(eta_minus * size > floor, eta_minus * size, floor)
         size = jnp.where(shrink, shrunk, jnp.where(grow, eta_plus * size, size))
@@ -50,6 +46,12 @@ def resolution(param: Array) -> Array:
     return jnp.maximum(
         0.75 * float(info.eps) * jnp.abs(widen(param)), float(info.smallest_subnormal)
     )
+
+
+def automatic_floor(param: Array | None, dtype: Any) -> Any:
+    """The parameter's resolution, and never less than the smallest normal number."""
+    tiny = float(jnp.finfo(dtype).tiny)
+    return tiny if param is None else resolution(param) + tiny
 
 
 def longest_step(dtype: Any) -> float:

@@ -26,3 +26,7 @@ def max_abs(parts: Iterable[Array]) -> Array:
 
 def all_of(conditions: Iterable[Array]) -> Array:
     return functools.reduce(jnp.logical_and, map(jnp.all, conditions), jnp.ones((), bool))
+
+
+def scaled(factor: Array, parts: Iterable[Array]) -> list[Array]:
+    return [factor.astype(x.dtype) * x for x in map(widen, parts)]

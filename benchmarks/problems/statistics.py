@@ -63,7 +63,7 @@ def gp_hyperparameters():
 def poisson_glm():
     rng = np.random.default_rng(0)
     x = correlated_features(rng, 1000, 80)
-    x, y = f32(x), f32(rng.poisson(np.exp(1 + x @ rng.normal(0, 0.7, 80))))
+    x, y = f32(x), f32(rng.poisson(np.exp(1 + x @ rng.normal(0, 0.1, 80))))
 
     def loss(p):
         rate = x @ p["w"] + p["b"]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from rpropx._inspect import find_states
-from rpropx._leaves import Layout, PyTree
+from rpropx._leaves import Layout, PyTree, replicated
 
 SAMPLE_SIZE = 64
 
@@ -41,10 +41,10 @@ def _sample(tree: PyTree) -> Array:
     columns = [jnp.zeros(0)]
     for part, start, end in zip(parts, ends, ends[1:]):
         mine = picks[(picks >= start) & (picks < end)] - start
-        if mine.size == part.size:
-            columns.append(part.ravel().astype(float))
-        else:
-            columns += [part[np.unravel_index(i, part.shape)].astype(float)[None] for i in mine]
+        if mine.size:
+            whole = jnp.atleast_1d(part)
+            index = np.unravel_index(mine, whole.shape)
+            columns.append(whole.at[index].get(out_sharding=replicated(whole)).astype(float))
     return jnp.concatenate(columns)
 
 

@@ -6,18 +6,32 @@ test walks downhill 16 times as far as that decrease needs, and asks that the sl
 grown 8-fold, as it does just past a smooth minimum. On a slope, or across a kink, it has not.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from rpropx._leaves import cast, widen
 from rpropx._minimize.problem import Point, Problem
 from rpropx._step_size import resolution
-from rpropx._vectors import dot, max_abs
+from rpropx._vectors import dot, max_abs, scaled
 
 _WALK, _STEEPER = 16, 8
 _NOISE_MARGIN = 8
 _LONGEST_WALK = 0.1  # as a fraction of the parameters' scale
+_TRIES = 3  # A walk may leave the basin. A shorter one that passes proves more, not less.
+
+# The stages: measure the noise, walk in the coordinates as they are, walk in relative ones.
+_NOISE, _PLAIN, _RELATIVE, _PASSED = range(4)
+
+
+class _Test(NamedTuple):
+    stage: Array
+    misses: Array
+    noise: Array
+    finite_ahead: Array
 
 
 def is_stationary(
@@ -30,52 +44,50 @@ def is_stationary(
         count_noise: Whether the loss's own rounding counts too, or only that of the coordinates.
     """
     layout, xs, _ = problem.parts(point.params)
+    tiny = jnp.finfo(point.grad_norm.dtype).tiny
     # Slopes are in units of the largest partial derivative, so that nothing underflows.
-    unit = jnp.where(point.grad_norm > 0, point.grad_norm, 1)
-
-    def in_units(at: Point) -> list[Array]:
-        parts = map(widen, layout.split(jax.tree.map(jnp.conj, at.grad)))
-        return [g / cast(unit, g.dtype) for g in parts]
-
-    free = [
-        widen(g) / cast(unit, widen(g).dtype) for g in problem.free_grad(point.params, point.grad)
-    ]
+    per_unit = 1 / jnp.clip(point.grad_norm, tiny, 1 / tiny)
+    slopes = scaled(per_unit, problem.free_grad(point.params, point.grad))
     rounding = [2 * resolution(scale.astype(x.dtype)) for scale, x in zip(scales, xs)]
-    hidden = dot(map(jnp.abs, free), rounding)
-    longest = jnp.maximum(_LONGEST_WALK, _WALK * max_abs(r / s for r, s in zip(rounding, scales)))
+    hidden = dot(map(jnp.abs, slopes), rounding)
+    longest = jnp.maximum(_LONGEST_WALK, _WALK * max_abs(map(jnp.divide, rounding, scales)))
 
-    def downhill(weights: list[Array]) -> list[Array]:
-        """Steepest descent in coordinates divided by `weights`, of length 1 in those."""
-        scaled = [g * w for g, w in zip(free, weights)]
-        length = jnp.maximum(max_abs(scaled), jnp.finfo(unit.dtype).tiny)
-        return [-w * (g / cast(length, g.dtype)) for g, w in zip(scaled, weights)]
+    def walk(test: _Test) -> list[Array]:
+        largest = max_abs(scales)
+        weights = [jnp.where(test.stage == _PLAIN, cast(largest, s.dtype), s) for s in scales]
+        weighted = [*map(jnp.multiply, slopes, weights)]
+        weighted = scaled(-1 / jnp.maximum(max_abs(weighted), tiny), weighted)
+        downhill = [*map(jnp.multiply, weighted, weights)]
+        needed = (hidden + test.noise) / jnp.maximum(-dot(slopes, downhill), tiny)
+        length = jnp.minimum(_WALK * needed, longest) / 16 ** cast(test.misses, needed.dtype)
+        nudge = [-jnp.sign(g) * r for g, r in zip(slopes, rounding)]
+        return optax.tree.where(test.stage == _NOISE, nudge, scaled(length, downhill))
 
-    def probe(noise: Array, walk: tuple[Array, list[Array]]) -> tuple[Array, tuple[Array, Array]]:
-        measures_noise, direction = walk
-        slope = jnp.maximum(-dot(free, direction), jnp.finfo(unit.dtype).tiny)
-        length = jnp.where(
-            measures_noise, 1, jnp.minimum(_WALK * (hidden + noise) / slope, longest)
-        )
-        moved = [
-            (widen(x) + cast(length, d.dtype) * d).astype(x.dtype) for x, d in zip(xs, direction)
-        ]
+    def probe(test: _Test) -> _Test:
+        moved = [(widen(x) + d).astype(x.dtype) for x, d in zip(xs, walk(test))]
         there = problem.evaluate(problem.project(layout.join(moved, others=point.params)))
         step = [widen(y) - widen(x) for y, x in zip(layout.split(there.params), xs)]
-        before, after = dot(free, step), dot(in_units(there), step)
-        change, size = cast((there.value - point.value, jnp.abs(point.value)), unit.dtype)
-        unexplained = jnp.abs(change / unit - (before + after) / 2)
-        measured = _NOISE_MARGIN * (
-            unexplained + float(jnp.finfo(point.value.dtype).eps) * size / unit
-        )
-        noise = jnp.where(measures_noise & count_noise & there.is_usable, measured, noise)
-        return noise, ((after > -_STEEPER * before) & there.is_usable, there.is_usable)
+        before = dot(slopes, step)
+        after = dot(scaled(per_unit, layout.split(jax.tree.map(jnp.conj, there.grad))), step)
 
-    largest = max_abs(scales)
-    directions = zip(
-        [-jnp.sign(g) * r for g, r in zip(free, rounding)],
-        downhill([cast(largest, g.dtype) for g in free]),
-        downhill(scales),
+        eps = float(jnp.finfo(point.value.dtype).eps)
+        change, size = scaled(
+            per_unit, cast([there.value - point.value, point.value], before.dtype)
+        )
+        noise = _NOISE_MARGIN * (jnp.abs(change - (before + after) / 2) + eps * jnp.abs(size))
+        measuring = test.stage == _NOISE
+        passed = measuring | (after > -_STEEPER * before) & there.is_usable
+        return _Test(
+            stage=jnp.where(passed, test.stage + 1, test.stage),
+            misses=jnp.where(passed, 0, test.misses + 1),
+            noise=jnp.where(measuring & count_noise & there.is_usable, noise, test.noise),
+            finite_ahead=jnp.where(measuring, there.is_usable, test.finite_ahead),
+        )
+
+    zero = jnp.zeros((), jnp.int32)
+    test = lax.while_loop(
+        lambda test: (test.stage < _PASSED) & (test.misses < _TRIES),
+        probe,
+        _Test(zero + _NOISE, zero, jnp.zeros_like(hidden), jnp.ones((), bool)),
     )
-    walks = jnp.array([True, False, False]), [jnp.stack(three) for three in directions]
-    _, (turned, usable) = lax.scan(probe, jnp.zeros_like(unit), walks)
-    return turned[1] & turned[2], usable[0]
+    return test.stage == _PASSED, test.finite_ahead

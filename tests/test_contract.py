@@ -1,0 +1,171 @@
+"""What every optimizer promises under JAX's transformations, types and modes."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from support import bowl, each, is_finite, start, stepper, train
+
+import rpropx
+
+STEPS = 12
+CLOSE = dict(rtol=2e-3, atol=2e-4)
+
+
+@each()
+def test_converges(make):
+    assert isinstance(make(), optax.GradientTransformationExtraArgs)
+    assert bowl(train(make(), bowl, start(), 2000)[0]) < 1e-8
+
+
+@each()
+def test_second_call_compiles_nothing(make, compilations):
+    step = jax.jit(stepper(make(), bowl))
+    carry = step(start(), make().init(start()))
+    assert compilations
+    compilations.clear()
+    step(*step(*carry))
+    assert not compilations
+
+
+@each()
+def test_ignores_unknown_keywords(make):
+    params, optimizer = start(), make()
+    plain = optimizer.update(params, optimizer.init(params), params, value=1.0)
+    extra = dict(value=1.0, grad=params, value_fn=bowl, anything="else")
+    chex.assert_trees_all_equal(
+        optimizer.update(params, optimizer.init(params), params, **extra), plain
+    )
+
+
+@each()
+def test_init_from_shapes(make):
+    shapes = jax.eval_shape(start)
+    chex.assert_trees_all_equal(
+        make(bounds=(-2, 2)).init(shapes), make(bounds=(-2, 2)).init(start())
+    )
+
+
+@each()
+def test_state_is_a_named_tuple_that_hides_nothing_from_optax(make):
+    state = make(0.25).init(start())
+    assert not {"value", "grad"} & set(state._fields)
+    assert optax.tree.get(state, "value") is None
+    chex.assert_trees_all_equal(rpropx.step_sizes(state), optax.tree.full_like(start(), 0.25))
+
+
+def in_python(step, carry):
+    for _ in range(STEPS):
+        carry = step(*carry)
+    return carry
+
+
+def in_while_loop(step, carry):
+    return lax.while_loop(lambda c: c[0] < STEPS, lambda c: (c[0] + 1, step(*c[1])), (0, carry))[1]
+
+
+LOOPS = {
+    "eager": in_python,
+    "jit": lambda step, carry: in_python(jax.jit(step), carry),
+    "donation": lambda step, carry: in_python(jax.jit(step, donate_argnums=(0, 1)), carry),
+    "while_loop": in_while_loop,
+    "cond": lambda step, carry: lax.fori_loop(
+        0, 2 * STEPS, lambda i, c: lax.cond(i % 2, step, lambda *c: c, *c), carry
+    ),
+}
+
+
+@each()
+@pytest.mark.parametrize("loop", LOOPS)
+def test_every_loop_equals_scan(make, loop):
+    optimizer, params = make(0.1, bounds=(-2, 0.9)), start()
+    expected = train(optimizer, bowl, params, STEPS)[0]
+    got = LOOPS[loop](stepper(optimizer, bowl), (params, optimizer.init(params)))[0]
+    chex.assert_trees_all_close(got, expected, **CLOSE)
+
+
+@each()
+def test_vmap_over_problems_and_settings_equals_separate_runs(make):
+    @jax.jit
+    def run(centre, rate, upper):
+        params, state, _ = train(
+            make(rate, bounds=(None, upper)), lambda p: bowl(p, centre), start(), STEPS
+        )
+        return params, state
+
+    inputs = jnp.array([[0.3, -0.4, 2.0], [0.013, 0.11, 0.47], [3.0, 1.0, 1.5]])
+    params, state = jax.vmap(run)(*inputs)
+    for i, row in enumerate(inputs.T):
+        alone, alone_state = run(*row)
+        got = jax.tree.map(lambda x, i=i: x[i], params)
+        chex.assert_trees_all_close(got, alone, **CLOSE)
+        chex.assert_tree_shape_prefix(rpropx.step_sizes(state), (3,))
+
+
+def tree_of(kind):
+    kinds = ["float16", "bfloat16", "float32", float, "complex64", complex]
+    return [start(dtype)["w"] for dtype in kinds] if kind == "mixed" else start(kind)
+
+
+@each()
+@pytest.mark.parametrize(
+    ("kind", "wide"),
+    [(kind, False) for kind in ("float16", "bfloat16", "complex64", "mixed")]
+    + [(kind, True) for kind in ("float32", "float64", "mixed")],
+)
+def test_types_under_the_strictest_modes(make, kind, wide, configure):
+    configure(jax_enable_x64=wide)
+    params = tree_of(kind)
+    optimizer = make(np.float64(0.1), bounds=(np.float64(-3), np.full((), np.inf)))
+    evaluate = jax.jit(jax.value_and_grad(bowl))
+    first_value, grads = evaluate(params)
+    configure(jax_debug_nans=True, jax_debug_infs=True)
+    state = optimizer.init(params)
+    types = jax.tree.map(jax.typeof, state)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert jax.tree.map(jax.typeof, optimizer.init(params)) == types
+    for _ in range(40):
+        value, grads = evaluate(params)
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            updates, state = optimizer.update(optax.tree.conj(grads), state, params, value=value)
+            params = optax.apply_updates(params, updates)
+        assert jax.tree.map(jax.typeof, state) == types
+        chex.assert_trees_all_equal_dtypes(updates, grads)
+    assert value < 0.05 * first_value
+
+
+@each()
+@pytest.mark.parametrize(
+    ("param", "grad"), [("bfloat16", "float32"), ("float32", "float16"), ("float32", "float64")]
+)
+def test_gradients_of_another_dtype(make, param, grad, x64):
+    optimizer, params = make(0.3, bounds=(-1, 0.3)), optax.tree.scale(0.3, start(param))
+    params = optax.tree.cast(params, param)
+    state = first = optimizer.init(params)
+    for _ in range(10):
+        grads = optax.tree.cast(jax.grad(bowl)(params), grad)
+        updates, state = optimizer.update(grads, state, params, value=bowl(params))
+        params = optax.apply_updates(params, updates)
+        assert params["w"].astype("float32").max() <= np.float32(0.3)
+    chex.assert_trees_all_equal_dtypes(updates, grads)
+    chex.assert_trees_all_equal_dtypes(state, first)
+    assert is_finite(state) and params["w"].min() > 0.25
+
+
+@each()
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowers_for_accelerators_at_full_precision(make, platform):
+    optimizer = make(bounds=(-2, 2))
+
+    def both(params):
+        return stepper(optimizer, bowl)(params, optimizer.init(params)), rpropx.minimize(
+            bowl, params, optimizer=optimizer, history=True, max_steps=5
+        ).params
+
+    text = jax.export.export(jax.jit(both), platforms=[platform])(start()).mlir_module()
+    assert "stablehlo.while" in text
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)

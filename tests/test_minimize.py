@@ -1,0 +1,327 @@
+import dataclasses
+import os
+import signal
+import subprocess
+import sys
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import OPTIMIZERS, bowl, each, is_finite, rosenbrock, start
+
+import rpropx
+from rpropx import Status, minimize
+
+OURS = {name: getattr(rpropx, name)() for name in OPTIMIZERS}
+EVERY = OURS | {
+    "chain": optax.chain(optax.clip(10), rpropx.irprop_plus()),
+    "adam": optax.adam(0.02),
+    "lbfgs": optax.lbfgs(),
+}
+
+
+def test_returns_the_best_point_with_its_own_value_grad_and_aux():
+    options = dict(optimizer=rpropx.irprop_minus(0.1), max_steps=7, has_aux=True)
+    result = minimize(lambda x: ((x - 1) ** 2, {"x": x}), 0.0, **options)
+    np.testing.assert_allclose(result.state.current, 1.29159, rtol=1e-5)
+    np.testing.assert_allclose(result.params, 0.992992, rtol=1e-5)
+    assert result.value == (result.params - 1) ** 2
+    assert result.grad == 2 * (result.params - 1)
+    assert result.aux == {"x": result.params}
+    assert (result.steps, result.status, result.success) == (7, Status.STEP_LIMIT, False)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+@pytest.mark.parametrize("wide", [False, True])
+def test_scale_of_the_loss_does_not_matter(scale, wide, configure):
+    configure(jax_enable_x64=wide)
+    result = minimize(lambda x: scale * rosenbrock(x), jnp.array([-1.2, 1]))
+    assert result.success and result.status == Status.CONVERGED
+    np.testing.assert_allclose(result.params, 1, atol=1e-8 if wide else 1e-3)
+
+
+def logistic(w):
+    rng = np.random.default_rng(0)
+    x = jnp.float32(rng.standard_normal((300, 5)))
+    return optax.sigmoid_binary_cross_entropy(x @ w, x[:, 0] > rng.standard_normal(300)).mean()
+
+
+ORDINARY = {
+    "minimum at the origin": (lambda x: (x**2).sum() + x[0] * x[1], [1.0, 2.0]),
+    "large offset": (lambda x: 1e4 + ((x - 1.3) ** 2).sum(), [0.0, 0.0]),
+    "cancellation": (lambda x: (x * x - 2.2 * x + 1.21).sum(), [0.0, 5.0]),
+    "quartic": (lambda x: ((x - 1.1) ** 4).sum(), [200.0]),
+    "huge first gradient": (lambda x: jnp.cosh(x - 0.3).sum(), [60.0]),
+    "logistic": (logistic, [0.0] * 5),
+}
+
+
+@pytest.mark.parametrize("name", ORDINARY)
+@pytest.mark.parametrize("optimizer", [None, rpropx.irprop_plus()], ids=["default", "irprop_plus"])
+def test_success_on_ordinary_float32_problems(name, optimizer):
+    loss, x0 = ORDINARY[name]
+    result = minimize(loss, jnp.array(x0), optimizer=optimizer)
+    assert result.status == Status.CONVERGED and result.success and result.steps < 1000
+    assert jnp.abs(result.grad).max() < 2e-3
+    assert minimize(loss, result.params, optimizer=optimizer).success
+
+
+def test_gtol():
+    loose, tight = (minimize(logistic, jnp.zeros(5), gtol=gtol) for gtol in (1e-2, 1e-30))
+    assert loose.status == Status.CONVERGED and jnp.abs(loose.grad).max() <= 1e-2
+    assert loose.steps < tight.steps
+    assert tight.status == Status.NO_PROGRESS and tight.success
+
+
+@pytest.mark.parametrize(
+    ("loss", "options"),
+    [
+        (lambda x: 1e8 + ((x - 1) ** 2).sum(), dict(max_steps=1)),
+        (lambda x: 1e-20 * rosenbrock(x), dict(optimizer=optax.sgd(0.1))),
+        (rosenbrock, dict(optimizer=optax.set_to_zero())),
+        (rosenbrock, dict(optimizer=rpropx.irprop_plus(1e-12, max_step_size=1e-12))),
+        (rosenbrock, dict(max_steps=0)),
+        (lambda x: 10 * abs(x[0] - x[1]) + (x.sum() - 9) ** 2 / 9, dict(optimizer=optax.sgd(1e-7))),
+    ],
+)
+def test_no_success_away_from_a_stationary_point(loss, options):
+    result = minimize(loss, jnp.array([0.5, 0.5 + 1e-7]), **options)
+    assert not result.success and result.status != Status.CONVERGED
+
+
+@pytest.mark.parametrize(
+    ("loss", "status"),
+    [
+        (lambda x: x, Status.DIVERGED),
+        (lambda x: -(x**2), Status.DIVERGED),
+        (lambda x: -jnp.exp(x), Status.DIVERGED),
+        (lambda x: jnp.log(-x), Status.NON_FINITE),
+        (lambda x: x**2 + jnp.sqrt(x - x), Status.NON_FINITE),
+        (lambda x: jnp.where(x > 0.3, x, np.nan), Status.NON_FINITE),
+    ],
+)
+@pytest.mark.parametrize("optimizer", [None, rpropx.irprop_plus()], ids=["default", "irprop_plus"])
+def test_failures_name_their_cause(loss, status, optimizer):
+    result = minimize(loss, 1.0, optimizer=optimizer)
+    assert (result.status, result.success) == (status, False)
+    assert is_finite(result.params)
+    assert status.name in repr(result) and result.message == status.message
+
+
+def test_a_learning_rate_that_overflows_the_loss():
+    result = minimize(rosenbrock, jnp.zeros(2), optimizer=optax.sgd(1.0))
+    assert result.status == Status.DIVERGED and result.value == 1
+
+
+@each([name for name in OPTIMIZERS if "adpbp" not in name and name != "minibatch_rprop"])
+def test_recovers_when_a_cholesky_factor_fails(make):
+    t = jnp.linspace(0, 5, 20)
+    y = jnp.sin(t) + 0.3 * jnp.float32(np.random.default_rng(0).standard_normal(20))
+
+    def loss(p):
+        chol = jnp.linalg.cholesky(
+            p[0] * jnp.exp(-((t[:, None] - t) ** 2) / 2) + p[1] * jnp.eye(20)
+        )
+        a = jax.scipy.linalg.solve_triangular(chol, y, lower=True)
+        return a @ a / 2 + jnp.log(jnp.diag(chol)).sum()
+
+    result = minimize(loss, jnp.ones(2), optimizer=make(2.0), history=True)
+    assert np.isnan(result.history.value).any()
+    assert result.success and jnp.abs(result.grad).max() < 0.1
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_bounds_with_any_optimizer(name):
+    def loss(p):
+        return (p[0] - 2) ** 2 + (p[1] - 0.5) ** 2
+
+    result = minimize(
+        loss, jnp.array([0.2, -7]), optimizer=EVERY[name], bounds=(0, 1), history=True
+    )
+    assert result.history.params.min() == 0 and result.history.params.max() == 1
+    assert result.success and result.params[0] == 1
+    np.testing.assert_allclose(result.params[1], 0.5, atol=1e-3)
+
+
+def test_bounds_of_the_optimizer_count():
+    result = minimize(lambda x: x, 5.0, optimizer=rpropx.irprop_plus(bounds=(0.1, None)))
+    assert result.success and result.params == np.float32(0.1)
+
+
+@pytest.mark.parametrize(
+    "x0", [3, [1, 2], np.array([1, 2]), {"a": 1j, "b": (2.0, None, np.zeros(0))}], ids=str
+)
+def test_any_start(x0):
+    result = minimize(bowl, x0)
+    assert result.success and result.value < 1e-9
+    assert jax.tree.structure(result.params) == jax.tree.structure(x0)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision(dtype):
+    result = minimize(bowl, start(dtype))
+    assert result.success and result.params["w"].dtype == dtype and result.value < 1e-3
+
+
+def test_complex_under_strict_modes():
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.debug_nans(True),
+    ):
+        result = minimize(lambda z: jnp.abs(z - (1 + 2j)) ** 2, 0j, history=True, bounds=(-3, 3))
+    np.testing.assert_allclose(result.params, 1 + 2j, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(fun=lambda x: x), r"scalar.*shape \(2,\)"),
+        (dict(fun=lambda x: (x.sum(), 1)), "has_aux=True"),
+        (dict(has_aux=True), r"\(loss, aux\)"),
+        (dict(fun=3), "`fun`"),
+        (dict(optimizer=rpropx.irprop_plus), "Call the factory"),
+        (dict(max_steps=-1), "`max_steps`"),
+        (dict(max_steps=2.5), "`max_steps`"),
+        (dict(gtol=np.nan), "`gtol`"),
+        (dict(bounds=(1, 0)), "`bounds`"),
+        (dict(bounds=(np.zeros(3), None)), "`bounds`"),
+        (dict(state=()), "`state`"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        minimize(**{"fun": jnp.sum, "x0": jnp.ones(2), **options})
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda a: minimize(lambda x: (x - a) ** 2, 0.0).params,
+        lambda a: minimize(lambda x, a: (x - a) ** 2, 0.0, args=(a,)).params,
+        lambda a: minimize(lambda x: x**2, a).value,
+        lambda a: minimize(lambda x: x, 5.0, bounds=(a, None)).params,
+    ],
+)
+def test_derivatives_are_refused(solve):
+    for differentiate in (jax.grad(solve), jax.jacfwd(solve), jax.grad(jax.jit(solve))):
+        with pytest.raises(TypeError, match="cannot be differentiated"):
+            differentiate(1.0)
+
+
+def test_jit_and_vmap_equal_separate_runs():
+    def solve(centre):
+        return minimize(
+            bowl,
+            start(),
+            args=(centre,),
+            optimizer=rpropx.irprop_plus(),
+            max_steps=200,
+            history=True,
+        )
+
+    centres = jnp.array([0.1, 30.0, np.nan])
+    batch = jax.jit(jax.vmap(solve))(centres)
+    assert batch.message == "2 CONVERGED, 1 NON_FINITE"
+    for i, centre in enumerate(centres):
+        alone = solve(centre)
+        assert (batch.steps[i], batch.status[i]) == (alone.steps, alone.status)
+        np.testing.assert_allclose(batch.params["w"][i], alone.params["w"], rtol=1e-5)
+        np.testing.assert_allclose(batch.history.value[i, -1], alone.history.value[-1], atol=1e-7)
+
+
+@pytest.mark.parametrize("history", [False, True])
+def test_new_arrays_and_settings_compile_nothing(compilations, history):
+    first, second = ((start(), jnp.float32(c), r) for c, r in ((0.3, 0.1), (-20, 0.2)))
+    for x0, centre, rate in (first, second):
+        compilations.clear()
+        options = dict(
+            optimizer=rpropx.irprop_plus(rate), bounds=(-rate * 1e3, None), history=history
+        )
+        assert minimize(bowl, x0, args=(centre,), **options).success
+    assert not compilations
+
+
+def test_args_and_fun_of_any_kind():
+    @dataclasses.dataclass
+    class Loss:
+        centre: float
+
+        def __call__(self, x, count, mode, weight):
+            return weight * (x[:count] - self.centre).sum() ** 2 if mode == "square" else 0.0
+
+    result = minimize(Loss(2.0), jnp.zeros(2), args=(1, "square", 0.5))
+    np.testing.assert_allclose(result.params, [2, 0], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_continuing_equals_one_run(name):
+    def run(x0, steps, state=None):
+        return minimize(rosenbrock, x0, optimizer=EVERY[name], max_steps=steps, state=state)
+
+    half, whole = run(jnp.zeros(4), 9), run(jnp.zeros(4), 18)
+    rest = run(half.params, 9, half.state)
+    chex.assert_trees_all_close(
+        (rest.params, rest.state.current), (whole.params, whole.state.current), rtol=1e-4
+    )
+    with pytest.raises(ValueError, match="shapes"):
+        run(jnp.zeros(3), 9, half.state)
+
+
+def test_history():
+    result = minimize(
+        lambda x: x**2, 1.0, optimizer=rpropx.irprop_plus(3.0), max_steps=3, history=True
+    )
+    np.testing.assert_array_equal(result.history.params[:, 0], [1, -2, 1, -0.5])
+    np.testing.assert_array_equal(result.history.value, [1, 4, 1, 0.25])
+    np.testing.assert_array_equal(result.history.grad_norm, [2, 4, 2, 1])
+    np.testing.assert_array_equal(result.history.step_sizes[:, 0], [3, 3, 1.5, 1.5])
+    np.testing.assert_array_equal(result.history.undone, [False, True, False, False])
+    assert rpropx.step_sizes(result.state) == 1.5
+
+
+def test_history_of_a_large_model_is_a_sample():
+    x0 = [jnp.arange(5000.0).reshape(50, 100), jnp.arange(5000.0, 6301.0)]
+    history = minimize(bowl, x0, optimizer=optax.sgd(0.1), max_steps=2, history=True).history
+    np.testing.assert_array_equal(history.params[0], np.arange(64) * 100)
+    assert history.step_sizes is None
+
+
+@pytest.mark.parametrize(
+    "transform", [lambda f: f, jax.jit, jax.vmap], ids=["plain", "jit", "vmap"]
+)
+def test_progress_bar_closes_at_the_true_count(capsys, transform):
+    steps = transform(lambda x: minimize(bowl, x, progress=True).steps)(jnp.array([1.0, 9.0])).max()
+    jax.effects_barrier()
+    assert f"{steps}/{steps} " in capsys.readouterr().err.split("\r")[-1]
+
+
+def test_progress_without_tqdm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tqdm.auto", None)
+    with pytest.raises(ImportError, match="pip install"):
+        minimize(bowl, 1.0, progress=True)
+
+
+ENDLESS = """
+import signal, jax.numpy as jnp, optax, rpropx
+signal.signal(signal.SIGINT, signal.default_int_handler)
+rpropx.minimize(jnp.sum, jnp.zeros(10**5), optimizer=optax.sgd(0.1), max_steps=10**9, progress=True)
+"""
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs SIGINT")
+def test_ctrl_c_stops_a_run_of_hours():
+    with subprocess.Popen(
+        [sys.executable, "-c", ENDLESS], stderr=subprocess.PIPE, text=True
+    ) as child:
+        try:
+            seen = 0
+            while seen < 4 and (line := child.stderr.readline()):
+                seen += "loss=" in line
+            child.send_signal(signal.SIGINT)
+            assert "KeyboardInterrupt" in child.communicate(timeout=60)[1]
+        finally:
+            child.kill()

@@ -1,0 +1,64 @@
+"""Parameters sharded over four host devices."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from support import OPTIMIZERS, each
+
+import rpropx
+
+SPECS = {
+    "w": PartitionSpec("x", "y"),
+    "b": PartitionSpec(("x", "y")),
+    "long": PartitionSpec("x", None),
+}
+SPECS["s"] = PartitionSpec()
+SHAPES = {"w": (8, 6), "b": (8,), "long": (300, 3), "s": ()}
+
+
+def loss(params):
+    return sum(((x - 0.7) ** 2 * (1 + x**2)).sum() for x in params.values())
+
+
+@each()
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize("bounds", [None, (-2, 0.9)], ids=["free", "bounded"])
+def test_sharded_run_equals_one_device(make, axis_type, bounds):
+    rng, optimizer = np.random.default_rng(0), make(0.1, bounds=bounds)
+    plain = {name: jnp.float32(rng.uniform(-1, 0.9, shape)) for name, shape in SHAPES.items()}
+
+    @jax.jit
+    def step(params, state, value, grads):
+        updates, state = optimizer.update(grads, state, params, value=value)
+        return optax.apply_updates(params, updates), state
+
+    def run(params):
+        state = first = optimizer.init(params)
+        for _ in range(10):
+            params, state = step(params, state, *jax.jit(jax.value_and_grad(loss))(params))
+        return params, first, state
+
+    expected = run(plain)[0]
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        sharded = {n: jax.device_put(x, NamedSharding(mesh, SPECS[n])) for n, x in plain.items()}
+        params, first, state = run(sharded)
+        for tree in (params, first[0], state[0], rpropx.step_sizes(state)):
+            for name, x in tree.items():
+                assert x.sharding.is_equivalent_to(sharded[name].sharding, x.ndim)
+        for before, after in zip(jax.tree.leaves(first), jax.tree.leaves(state)):
+            if before.size >= 900:  # No copy of the large leaf is replicated.
+                assert not before.sharding.is_fully_replicated
+                assert not after.sharding.is_fully_replicated
+        text = step.lower(params, state, 1.0, params).compile().as_text()
+        fitted = rpropx.minimize(loss, sharded, optimizer=optimizer, max_steps=10, history=True)
+    chex.assert_trees_all_close(*jax.device_get((params, expected)), rtol=5e-3, atol=5e-3)
+    assert fitted.params["w"].sharding.is_equivalent_to(sharded["w"].sharding, 2)
+    if OPTIMIZERS[make.__name__]["local"]:
+        assert not re.search("all-reduce|all-gather|all-to-all|collective-permute", text)
