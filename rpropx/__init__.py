@@ -1,5 +1,7 @@
 """The Rprop family of optimizers for JAX, as Optax gradient transformations."""
 
+from rpropx._accelerated.api import accelerated_rprop
+from rpropx._accelerated.rule import AcceleratedState
 from rpropx._adpbp import AdpBPState, adpbp90a, adpbp90b
 from rpropx._elementwise import RpropState
 from rpropx._full import FullBacktrackingState
@@ -24,6 +26,7 @@ rprop99 = irprop_plus
 rprop99d = irprop_minus
 
 __all__ = [
+    "AcceleratedState",
     "AdpBPState",
     "FullBacktrackingState",
     "History",
@@ -31,6 +34,7 @@ __all__ = [
     "RpropState",
     "RunState",
     "Status",
+    "accelerated_rprop",
     "adpbp90a",
     "adpbp90b",
     "irprop_minus",

@@ -5,12 +5,13 @@ from typing import Any
 import jax
 import optax
 
+from rpropx._accelerated.rule import AcceleratedState
 from rpropx._adpbp import AdpBPState
 from rpropx._elementwise import RpropState
 from rpropx._full import FullBacktrackingState
 from rpropx._leaves import PyTree
 
-STATES = (RpropState, FullBacktrackingState, AdpBPState)
+STATES = (RpropState, FullBacktrackingState, AdpBPState, AcceleratedState)
 
 
 def find_states(opt_state: PyTree) -> list[Any]:

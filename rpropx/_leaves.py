@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import PartitionSpec
 
 PyTree = Any
 
@@ -44,12 +43,6 @@ def widen(x: Array) -> Array:
 def cast(settings: PyTree, dtype: Any) -> PyTree:
     """Numbers of any origin in one dtype, so that they promote nothing."""
     return jax.tree.map(lambda x: jnp.asarray(x).astype(dtype), settings)
-
-
-def replicated(like: Array) -> Any:
-    """An `out_sharding` that an explicit mesh needs in order to combine the shards of `like`."""
-    sharding = jax.typeof(like).sharding
-    return sharding.update(spec=PartitionSpec()) if any(sharding.spec) else None
 
 
 def trainable_zeros(params: PyTree) -> PyTree:

@@ -11,12 +11,12 @@ import optax
 from jax.typing import ArrayLike
 
 from rpropx import _bounds, _checks
+from rpropx._accelerated.api import accelerated_rprop
 from rpropx._leaves import PyTree
 from rpropx._minimize import drive, loop
 from rpropx._minimize.history import trim
 from rpropx._minimize.problem import Problem
 from rpropx._minimize.result import Result, RunState
-from rpropx._rprop import irprop_plus
 from rpropx._transform import Optimizer
 
 
@@ -85,7 +85,7 @@ def _problem(
     if not callable(fun):
         raise TypeError(f"`fun` must be a function of the parameters, but got {fun!r}.")
     if optimizer is None:
-        optimizer = irprop_plus()
+        optimizer = accelerated_rprop()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` must be an Optax transformation, but got {optimizer!r}. "

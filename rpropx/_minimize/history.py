@@ -8,7 +8,8 @@ import numpy as np
 from jax import Array
 
 from rpropx._inspect import find_states
-from rpropx._leaves import Layout, PyTree, replicated
+from rpropx._leaves import Layout, PyTree
+from rpropx._sharding import replicated
 
 SAMPLE_SIZE = 64
 

@@ -1,0 +1,1 @@
+"""`accelerated_rprop`: Rprop in a learned basis, as the preconditioner of a secant method."""

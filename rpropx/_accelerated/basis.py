@@ -1,0 +1,107 @@
+"""An orthogonal basis for one axis of a block, learned from gradient differences.
+
+A gradient difference is the Hessian times a step, so the eigenvectors of the differences'
+covariance follow the curvature. Each refresh takes one step of subspace iteration towards them.
+A long axis learns only its leading directions. They replace its first coordinates, and the others
+are the axes themselves, turned just enough to stay orthogonal.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+_RIDGE = 1e-6  # keeps a direction in place while the differences say nothing about it
+
+
+class Basis(NamedTuple):
+    """The basis Q of an axis of length n, with r learned directions U. All fields are n × r.
+
+    Attributes:
+        vectors: For r = n, Q itself. Otherwise W = E − U, where E is the first r columns of I.
+        partners: For r < n, the A for which Q = I − A·Wᵀ. Otherwise `None`.
+        sketch: The covariance times U.
+    """
+
+    vectors: Array
+    partners: Array | None
+    sketch: Array
+
+    @classmethod
+    def identity(cls, length: int, rank: int, dtype: Any) -> "Basis":
+        shape = length, rank
+        if rank == length:
+            return cls(jnp.eye(length, dtype=dtype), None, jnp.zeros(shape, dtype))
+        return cls(*(jnp.zeros(shape, dtype) for _ in range(3)))
+
+    @property
+    def directions(self) -> Array:
+        if self.partners is None:
+            return self.vectors
+        return jnp.eye(*self.vectors.shape, dtype=self.vectors.dtype) - self.vectors
+
+    def into(self, x: Array, axis: int) -> Array:
+        """Qᵀx along `axis`."""
+        if self.partners is None:
+            return times(self.vectors.T, x, axis)
+        return x - times(self.vectors, times(self.partners.T, x, axis), axis)
+
+    def out_of(self, x: Array, axis: int) -> Array:
+        """Q·x along `axis`."""
+        if self.partners is None:
+            return times(self.vectors, x, axis)
+        return x - times(self.partners, times(self.vectors.T, x, axis), axis)
+
+    def refreshed(self, differences: Array, axis: int, decay: Any) -> "Basis":
+        """Learn from gradient differences, stacked along their first axis."""
+        (length, rank), old = self.vectors.shape, self.directions
+        if self.partners is not None:
+            waves = _cosines(length, rank, old.dtype)
+            old = jnp.where(jnp.any(self.vectors != 0), old, waves)  # E may miss the covariance.
+        others = [i for i in range(differences.ndim) if i != axis + 1]
+        along = times(old.T, differences, axis + 1)
+        sketch = decay * self.sketch + jnp.tensordot(differences, along, (others, others))
+
+        strengths = (sketch * old).sum(0)
+        image = sketch / (jnp.abs(sketch).max() + 1e-30) + _RIDGE * old
+        if self.partners is not None:
+            # Householder QR picks signs that keep I − Uᵀ·E well conditioned, except for a column
+            # that is exactly on its axis.
+            image += _RIDGE**2 * waves
+        new = jnp.linalg.qr(image[:, jnp.argsort(-strengths)])[0]
+        sketch = sketch @ (old.T @ new)
+        if self.partners is None:
+            return Basis(new, None, sketch)
+        vectors = jnp.eye(length, rank, dtype=new.dtype) - new
+        return Basis(vectors, vectors @ jnp.linalg.inv(vectors[:rank].T), sketch)
+
+    def inherit(self, old: "Basis", x: Array, axis: int) -> Array:
+        """Per-direction statistics `x` of `old`, averaged by overlap onto this basis."""
+        overlap = (self.directions.T @ old.directions) ** 2
+        leading, rest = jnp.split(x, [len(overlap)], axis)
+        if self.partners is None:
+            return times(overlap, leading, axis)
+        mean = rest.mean(axis, keepdims=True)
+        return jnp.concatenate([mean + times(overlap, leading - mean, axis), rest], axis)
+
+    def per_coordinate(self, x: Array, axis: int) -> Array:
+        """Per-direction statistics `x`, averaged by overlap onto the parameter's own axes."""
+        overlap = self.directions**2
+        leading = times(overlap, jnp.split(x, [overlap.shape[1]], axis)[0], axis)
+        left = jnp.maximum(1 - overlap.sum(1), 0)
+        return leading + jnp.expand_dims(left, [i for i in range(x.ndim) if i != axis]) * x
+
+
+def times(matrix: Array, x: Array, axis: int) -> Array:
+    """Multiply `x` by `matrix` along `axis`."""
+    if axis == x.ndim - 1 and axis > 0:
+        return jnp.tensordot(x, matrix, (axis, 1))
+    return jnp.moveaxis(jnp.tensordot(matrix, x, (1, axis)), 0, axis)
+
+
+def _cosines(length: int, rank: int, dtype: Any) -> Array:
+    """The slowest waves of a cosine transform: dense and orthonormal."""
+    position = (jnp.arange(length, dtype=dtype) + 0.5) / length
+    return (2 / length) ** 0.5 * jnp.cos(
+        jnp.pi * jnp.outer(position, jnp.arange(rank, dtype=dtype) + 0.5)
+    )

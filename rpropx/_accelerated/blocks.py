@@ -1,0 +1,61 @@
+"""Which parts share a basis, and how many directions each axis learns.
+
+These rules decide the shapes in a saved state, so they cannot change without a migration.
+"""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rpropx._sharding import replicate
+
+_SMALL_PROBLEM = 128  # Up to this many coordinates share one full basis, whatever their tree.
+_SHORT_VECTOR = 1024  # Vectors and scalars up to this length are joined into one block.
+_FULL_AXIS = 32  # An axis up to this long gets a full basis.
+_LEADING = 16  # A longer one learns at most this many leading directions.
+
+
+class Blocks:
+    """Parts regrouped into blocks of one dtype: each large part alone, and the small ones joined."""
+
+    def __init__(self, parts: list[Any]):
+        self.shapes = [part.shape for part in parts]
+        self.total = sum(part.size for part in parts)
+        self.dtype = jnp.dtype(f"float{max(32, *(8 * part.dtype.itemsize for part in parts))}")
+        self.is_joined = [
+            self.total <= _SMALL_PROBLEM
+            or (part.size == max(part.shape, default=1) <= _SHORT_VECTOR)
+            for part in parts
+        ]
+
+    def gather(self, parts: list[Array]) -> list[Array]:
+        alone = [x.astype(self.dtype) for x, j in zip(parts, self.is_joined) if not j]
+        small = [
+            replicate(x).astype(self.dtype).ravel() for x, j in zip(parts, self.is_joined) if j
+        ]
+        return [*alone, jnp.concatenate(small)] if small else alone
+
+    def scatter(self, blocks: list[Array]) -> list[Array]:
+        sizes = [math.prod(shape) for shape, j in zip(self.shapes, self.is_joined) if j]
+        alone = iter(blocks)
+        small = iter(jnp.split(blocks[-1], np.cumsum(sizes)[:-1]) if sizes else [])
+        return [
+            next(small).reshape(shape) if j else next(alone)
+            for shape, j in zip(self.shapes, self.is_joined)
+        ]
+
+    def ranks(self, block: Array) -> list[int]:
+        """The number of directions to learn on each axis. Memory stays linear in the block's size."""
+        if block.ndim == 1 and 2 * block.size > self.total:
+            return [min(block.size, _SMALL_PROBLEM**2 // block.size) if block.size > 1 else 0]
+        return [
+            0
+            if n == 1
+            else n
+            if n <= _FULL_AXIS
+            else min(_LEADING, max(block.size // n // 8, 4096 // n))
+            for n in block.shape
+        ]

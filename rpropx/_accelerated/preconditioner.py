@@ -1,0 +1,63 @@
+"""Rprop's step sizes for one block, adapted along the directions of its learned bases."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from rpropx._accelerated.basis import Basis
+from rpropx._step_size import Adaptation, compare_signs
+
+
+class Preconditioner(NamedTuple):
+    """P = Q · diag(step size / RMS gradient) · Qᵀ. The arrays are in the learned basis Q.
+
+    Attributes:
+        bases: One per axis, or `None` where the axis has none.
+        sizes: Rprop's step sizes. Only their ratios matter.
+        squares: The running mean of the squared gradient.
+        grad: The gradient at the accepted point. Every gradient is divided by its largest entry.
+    """
+
+    bases: tuple[Basis | None, ...]
+    sizes: Array
+    squares: Array
+    grad: Array
+
+    @classmethod
+    def start(cls, sizes: Array, ranks: list[int], prior: Any) -> "Preconditioner":
+        bases = tuple(
+            Basis.identity(length, rank, sizes.dtype) if rank else None
+            for length, rank in zip(sizes.shape, ranks)
+        )
+        return cls(bases, sizes, jnp.full_like(sizes, prior), jnp.zeros_like(sizes))
+
+    def per_axis(self, method: Callable[[Basis, Array, int], Array], x: Array) -> Array:
+        for axis, basis in enumerate(self.bases):
+            x = x if basis is None else method(basis, x, axis)
+        return x
+
+    def adapted(
+        self, grad: Array, accepted: Array, adapt: Adaptation, decay: Any
+    ) -> "Preconditioner":
+        """Apply the sign rule to a new gradient, given in the learned basis."""
+        return self._replace(
+            sizes=adapt(self.sizes, *compare_signs(grad, self.grad)),
+            squares=decay * self.squares + (1 - decay) * grad**2,
+            grad=jnp.where(accepted, grad, self.grad),
+        )
+
+    def diagonal(self, damping: Any) -> Array:
+        return self.sizes * jax.lax.rsqrt(self.squares + damping**2)
+
+    def refreshed(self, differences: Array, grad: Array, decay: Any) -> "Preconditioner":
+        """Turn the bases towards new gradient differences, and carry the statistics along."""
+        bases, logs, squares = list(self.bases), jnp.log(self.sizes), self.squares
+        for axis, old in enumerate(self.bases):
+            if old is not None:
+                bases[axis] = new = old.refreshed(differences, axis, decay)
+                logs, squares = new.inherit(old, logs, axis), new.inherit(old, squares, axis)
+        turned = Preconditioner(tuple(bases), jnp.exp(logs), jnp.maximum(squares, 0), grad)
+        return turned._replace(grad=turned.per_axis(Basis.into, grad))

@@ -1,0 +1,92 @@
+"""The limited-memory BFGS update in compact form (Byrd, Nocedal and Schnabel, 1994).
+
+A pair is a step s and the change y of the gradient over it. Both are stored at about unit size, with
+their ratio as a logarithm, so that no product overflows at any scale of loss or parameters. Pairs
+sit in a ring, and the inverse of the triangular matrix R of the products sᵢ·yⱼ is updated in place
+of R, so a step needs no solve and moves no history.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+_LEAST_CURVATURE = 1e-12
+_LARGEST_INVERSE = 1e15
+
+
+class Memory(NamedTuple):
+    """Attributes:
+    steps: Per block, the steps s, stacked along a new first axis.
+    differences: Likewise the gradient differences y.
+    inverse: R⁻¹. An empty slot has zeros in its row and column.
+    log_weights: The logarithm of s·y times the ratio of the units of s and y.
+    slot: Where the next pair goes.
+    """
+
+    steps: list[Array]
+    differences: list[Array]
+    inverse: Array
+    log_weights: Array
+    slot: Array
+
+    @classmethod
+    def empty(cls, blocks: list[Array], size: int) -> "Memory":
+        def stacked() -> list[Array]:
+            return [jnp.stack([jnp.zeros_like(block)] * size) for block in blocks]
+
+        dtype = blocks[0].dtype
+        inverse, log_weights = jnp.zeros((size, size), dtype), jnp.zeros(size, dtype)
+        return cls(stacked(), stacked(), inverse, log_weights, jnp.zeros((), jnp.int32))
+
+    def pushed(self, s: list[Array], y: list[Array], log_ratio: Array) -> tuple["Memory", Array]:
+        """The memory with a new pair in place of its oldest, and the pair's curvature s·y.
+
+        A pair without positive curvature gets 0. It leaves its slot empty for the next one.
+        """
+        steps, differences = (
+            [lax.dynamic_update_index_in_dim(ring, x, self.slot, 0) for ring, x in zip(rings, new)]
+            for rings, new in ((self.steps, s), (self.differences, y))
+        )
+        products = _products(steps, y)
+        is_new = jnp.arange(len(products), dtype=self.slot.dtype) == self.slot
+        curved = products[self.slot] > _LEAST_CURVATURE
+        curvature = jnp.where(curved, products[self.slot], 1)
+
+        older = jnp.where(is_new[:, None] | is_new[None], 0, self.inverse)
+        column = jnp.where(is_new, 1, -(older * products[None]).sum(1)) / curvature
+        column = jnp.clip(column, -_LARGEST_INVERSE, _LARGEST_INVERSE)
+        memory = Memory(
+            steps,
+            differences,
+            inverse=jnp.where(is_new[None] & curved, column[:, None], older),
+            log_weights=jnp.where(is_new, jnp.log(curvature) + log_ratio, self.log_weights),
+            slot=jnp.where(curved, (self.slot + 1) % len(products), self.slot),
+        )
+        return memory, jnp.where(curved, curvature, 0)
+
+    def apply(
+        self, grad: list[Array], initial: Callable[[list[Array]], list[Array]], log_ratio: Array
+    ) -> tuple[list[Array], Array]:
+        """The inverse Hessian times `grad`, and the slope of `grad` along each stored step.
+
+        Args:
+            initial: The inverse Hessian that the pairs correct.
+            log_ratio: The unit of the result over that of `grad`.
+        """
+        slopes = _products(self.steps, grad)
+        alpha = (self.inverse * slopes[None]).sum(1)
+        r = initial([g - _combine(alpha, y) for g, y in zip(grad, self.differences)])
+        weights = jnp.exp(jnp.minimum(self.log_weights - log_ratio, 40))
+        beta = (self.inverse * (weights * alpha - _products(self.differences, r))[:, None]).sum(0)
+        return [x + _combine(beta, s) for x, s in zip(r, self.steps)], slopes
+
+
+def _products(rings: list[Array], blocks: list[Array]) -> Array:
+    terms = (jnp.tensordot(ring, x, x.ndim) for ring, x in zip(rings, blocks))
+    return sum(terms, jnp.zeros((), blocks[0].dtype))
+
+
+def _combine(weights: Array, ring: Array) -> Array:
+    return jnp.tensordot(weights, ring, 1)

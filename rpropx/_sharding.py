@@ -1,0 +1,31 @@
+"""Explicit meshes refuse any operation whose sharding is ambiguous. These say what is meant."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from rpropx._leaves import PyTree
+
+
+def replicated(like: Array) -> Any:
+    """An `out_sharding` with a copy on each device, or `None` if `like` needs none."""
+    sharding = jax.typeof(like).sharding
+    return sharding.update(spec=PartitionSpec()) if any(sharding.spec) else None
+
+
+def replicate(x: Array) -> Array:
+    sharding = replicated(x)
+    return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def compiler_sharded(fn: Callable[..., PyTree], results_like: PyTree) -> Callable[..., PyTree]:
+    """`fn`, with the shardings inside it left to the compiler, as on an automatic mesh."""
+    shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, results_like)
+    meshes = [s.mesh for s in jax.tree.leaves(shardings) if any(s.spec)]
+    if not meshes:
+        return fn
+    on_mesh = jax.tree.map(lambda s: s.update(mesh=meshes[0]), shardings)
+    return jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=on_mesh)
