@@ -1,11 +1,14 @@
 """The Rprop family of optimizers for JAX, as Optax gradient transformations."""
 
 from rpropx._accelerated.api import accelerated_rprop
-from rpropx._accelerated.rule import AcceleratedState
+from rpropx._accelerated.state import AcceleratedState
+from rpropx._accumulate import AccumulateState, accumulate
 from rpropx._adpbp import AdpBPState, adpbp90a, adpbp90b
+from rpropx._chunked import chunked
 from rpropx._elementwise import RpropState
 from rpropx._full import FullBacktrackingState
 from rpropx._inspect import step_sizes
+from rpropx._minibatch import MinibatchState, minibatch_rprop
 from rpropx._minimize.api import minimize
 from rpropx._minimize.history import History
 from rpropx._minimize.result import Result, RunState, Status
@@ -27,19 +30,24 @@ rprop99d = irprop_minus
 
 __all__ = [
     "AcceleratedState",
+    "AccumulateState",
     "AdpBPState",
     "FullBacktrackingState",
     "History",
+    "MinibatchState",
     "Result",
     "RpropState",
     "RunState",
     "Status",
     "accelerated_rprop",
+    "accumulate",
     "adpbp90a",
     "adpbp90b",
+    "chunked",
     "irprop_minus",
     "irprop_plus",
     "irprop_plus_full",
+    "minibatch_rprop",
     "minimize",
     "rprop93",
     "rprop94",

@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import optax
 
-from rpropx._accelerated.rule import AcceleratedState
+from rpropx._accelerated.state import AcceleratedState
 from rpropx._adpbp import AdpBPState
 from rpropx._elementwise import RpropState
 from rpropx._full import FullBacktrackingState
 from rpropx._leaves import PyTree
+from rpropx._minibatch import MinibatchState
 
-STATES = (RpropState, FullBacktrackingState, AdpBPState, AcceleratedState)
+STATES = (RpropState, FullBacktrackingState, AdpBPState, AcceleratedState, MinibatchState)
 
 
 def find_states(opt_state: PyTree) -> list[Any]:

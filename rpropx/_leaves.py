@@ -66,10 +66,14 @@ class Layout:
     def __init__(self, tree: PyTree):
         self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf=is_none)
 
+    @property
+    def parts(self) -> list[Array]:
+        return self.split(self.treedef.unflatten(self.leaves))
+
     def split(self, tree: PyTree) -> list[Any]:
         """The parts of `tree`. A real number or `None` at a complex leaf serves both its parts."""
         if tree is None:
-            return [None] * len(self.split(self.treedef.unflatten(self.leaves)))
+            return [None] * len(self.parts)
         parts = []
         for model, leaf in zip(self.leaves, self.treedef.flatten_up_to(tree)):
             if model is None:
@@ -80,7 +84,7 @@ class Layout:
                 parts.append(jnp.real(leaf) if jnp.iscomplexobj(leaf) else leaf)
         return parts
 
-    def join(self, parts: Iterable[Array], others: PyTree = None) -> PyTree:
+    def join(self, parts: Iterable[Any], others: PyTree = None) -> PyTree:
         """The inverse of `split`. Untrainable leaves are `None`, or those of `others`."""
         rest = iter(parts)
 
@@ -88,7 +92,8 @@ class Layout:
             if model is None:
                 return other
             if jnp.iscomplexobj(model):
-                return lax.complex(widen(next(rest)), widen(next(rest)))
+                real, imag = next(rest), next(rest)
+                return None if real is None else lax.complex(widen(real), widen(imag))
             return next(rest)
 
         fill = self.leaves if others is None else self.treedef.flatten_up_to(others)

@@ -22,6 +22,8 @@ OPTIMIZERS = {
     "irprop_plus_full": dict(needs_value=True, local=False),
     "adpbp90a": dict(needs_value=True, local=True),
     "adpbp90b": dict(needs_value=True, local=True),
+    "accelerated_rprop": dict(needs_value=True, local=False),
+    "minibatch_rprop": dict(needs_value=False, local=False),
 }
 NEED_VALUE = [name for name, traits in OPTIMIZERS.items() if traits["needs_value"]]
 

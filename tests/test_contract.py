@@ -99,7 +99,7 @@ def test_vmap_over_problems_and_settings_equals_separate_runs(make):
     inputs = jnp.array([[0.3, -0.4, 2.0], [0.013, 0.11, 0.47], [3.0, 1.0, 1.5]])
     params, state = jax.vmap(run)(*inputs)
     for i, row in enumerate(inputs.T):
-        alone, alone_state = run(*row)
+        alone, _ = run(*row)
         got = jax.tree.map(lambda x, i=i: x[i], params)
         chex.assert_trees_all_close(got, alone, **CLOSE)
         chex.assert_tree_shape_prefix(rpropx.step_sizes(state), (3,))
@@ -127,7 +127,7 @@ def test_types_under_the_strictest_modes(make, kind, wide, configure):
     types = jax.tree.map(jax.typeof, state)
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         assert jax.tree.map(jax.typeof, optimizer.init(params)) == types
-    for _ in range(40):
+    for _ in range(150):
         value, grads = evaluate(params)
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
             updates, state = optimizer.update(optax.tree.conj(grads), state, params, value=value)
@@ -145,7 +145,7 @@ def test_gradients_of_another_dtype(make, param, grad, x64):
     optimizer, params = make(0.3, bounds=(-1, 0.3)), optax.tree.scale(0.3, start(param))
     params = optax.tree.cast(params, param)
     state = first = optimizer.init(params)
-    for _ in range(10):
+    for _ in range(100):
         grads = optax.tree.cast(jax.grad(bowl)(params), grad)
         updates, state = optimizer.update(grads, state, params, value=bowl(params))
         params = optax.apply_updates(params, updates)

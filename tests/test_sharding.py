@@ -19,7 +19,7 @@ SPECS = {
     "long": PartitionSpec("x", None),
 }
 SPECS["s"] = PartitionSpec()
-SHAPES = {"w": (8, 6), "b": (8,), "long": (300, 3), "s": ()}
+SHAPES = {"w": (8, 6), "b": (8,), "long": (300, 4), "s": ()}
 
 
 def loss(params):
@@ -53,12 +53,19 @@ def test_sharded_run_equals_one_device(make, axis_type, bounds):
             for name, x in tree.items():
                 assert x.sharding.is_equivalent_to(sharded[name].sharding, x.ndim)
         for before, after in zip(jax.tree.leaves(first), jax.tree.leaves(state)):
-            if before.size >= 900:  # No copy of the large leaf is replicated.
+            if before.shape[-2:] == SHAPES["long"]:  # No copy of the large leaf is replicated.
                 assert not before.sharding.is_fully_replicated
                 assert not after.sharding.is_fully_replicated
         text = step.lower(params, state, 1.0, params).compile().as_text()
-        fitted = rpropx.minimize(loss, sharded, optimizer=optimizer, max_steps=10, history=True)
     chex.assert_trees_all_close(*jax.device_get((params, expected)), rtol=5e-3, atol=5e-3)
-    assert fitted.params["w"].sharding.is_equivalent_to(sharded["w"].sharding, 2)
     if OPTIMIZERS[make.__name__]["local"]:
         assert not re.search("all-reduce|all-gather|all-to-all|collective-permute", text)
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_minimize_without_a_mesh_context(axis_type):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    x0 = {n: jax.device_put(jnp.zeros(s), NamedSharding(mesh, SPECS[n])) for n, s in SHAPES.items()}
+    result = rpropx.minimize(loss, x0, history=True)
+    assert result.success and result.value < 1e-8
+    assert result.params["w"].sharding.is_equivalent_to(x0["w"].sharding, 2)

@@ -3,7 +3,8 @@
 import optax
 
 from rpropx import _bounds, _checks
-from rpropx._accelerated.rule import Accelerated, Design
+from rpropx._accelerated.design import Design
+from rpropx._accelerated.rule import Accelerated
 from rpropx._leaves import PyTree
 from rpropx._transform import Optimizer
 

@@ -52,14 +52,15 @@ class Basis(NamedTuple):
             return times(self.vectors, x, axis)
         return x - times(self.partners, times(self.vectors.T, x, axis), axis)
 
-    def refreshed(self, differences: Array, axis: int, decay: Any) -> "Basis":
-        """Learn from gradient differences, stacked along their first axis."""
+    def refreshed(self, differences: Array, weights: Array, axis: int, decay: Any) -> "Basis":
+        """Learn from gradient differences, stacked along their first axis, times `weights`."""
         (length, rank), old = self.vectors.shape, self.directions
         if self.partners is not None:
             waves = _cosines(length, rank, old.dtype)
             old = jnp.where(jnp.any(self.vectors != 0), old, waves)  # E may miss the covariance.
         others = [i for i in range(differences.ndim) if i != axis + 1]
         along = times(old.T, differences, axis + 1)
+        along *= jnp.expand_dims(weights**2, range(1, along.ndim))
         sketch = decay * self.sketch + jnp.tensordot(differences, along, (others, others))
 
         strengths = (sketch * old).sum(0)

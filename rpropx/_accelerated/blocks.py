@@ -25,11 +25,10 @@ class Blocks:
         self.shapes = [part.shape for part in parts]
         self.total = sum(part.size for part in parts)
         self.dtype = jnp.dtype(f"float{max(32, *(8 * part.dtype.itemsize for part in parts))}")
-        self.is_joined = [
-            self.total <= _SMALL_PROBLEM
-            or (part.size == max(part.shape, default=1) <= _SHORT_VECTOR)
-            for part in parts
-        ]
+        is_short = [part.size == max(part.shape, default=1) <= _SHORT_VECTOR for part in parts]
+        self.is_joined = [short or self.total <= _SMALL_PROBLEM for short in is_short]
+        if [part.ndim for part, j in zip(parts, self.is_joined) if j] == [1]:
+            self.is_joined = [False] * len(parts)  # A lone vector keeps its sharding.
 
     def gather(self, parts: list[Array]) -> list[Array]:
         alone = [x.astype(self.dtype) for x, j in zip(parts, self.is_joined) if not j]

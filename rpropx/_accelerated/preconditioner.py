@@ -40,24 +40,31 @@ class Preconditioner(NamedTuple):
         return x
 
     def adapted(
-        self, grad: Array, accepted: Array, adapt: Adaptation, decay: Any
+        self, grad: Array, finite: Array, accepted: Array, adapt: Adaptation, decay: Any
     ) -> "Preconditioner":
         """Apply the sign rule to a new gradient, given in the learned basis."""
+        agree, flip = compare_signs(grad, self.grad)
         return self._replace(
-            sizes=adapt(self.sizes, *compare_signs(grad, self.grad)),
-            squares=decay * self.squares + (1 - decay) * grad**2,
+            sizes=adapt(self.sizes, agree & finite, flip & finite),
+            squares=self.squares + jnp.where(finite, 1 - decay, 0) * (grad**2 - self.squares),
             grad=jnp.where(accepted, grad, self.grad),
         )
 
     def diagonal(self, damping: Any) -> Array:
         return self.sizes * jax.lax.rsqrt(self.squares + damping**2)
 
-    def refreshed(self, differences: Array, grad: Array, decay: Any) -> "Preconditioner":
+    def times(self, x: Array, gain: Array, damping: Any) -> Array:
+        scaled = gain * (self.diagonal(damping) * self.per_axis(Basis.into, x))
+        return self.per_axis(Basis.out_of, scaled)
+
+    def refreshed(
+        self, differences: Array, weights: Array, grad: Array, decay: Any
+    ) -> "Preconditioner":
         """Turn the bases towards new gradient differences, and carry the statistics along."""
         bases, logs, squares = list(self.bases), jnp.log(self.sizes), self.squares
         for axis, old in enumerate(self.bases):
             if old is not None:
-                bases[axis] = new = old.refreshed(differences, axis, decay)
+                bases[axis] = new = old.refreshed(differences, weights, axis, decay)
                 logs, squares = new.inherit(old, logs, axis), new.inherit(old, squares, axis)
         turned = Preconditioner(tuple(bases), jnp.exp(logs), jnp.maximum(squares, 0), grad)
         return turned._replace(grad=turned.per_axis(Basis.into, grad))

@@ -6,9 +6,11 @@ sit in a ring, and the inverse of the triangular matrix R of the products sᵢ·
 of R, so a step needs no solve and moves no history.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -17,12 +19,14 @@ _LARGEST_INVERSE = 1e15
 
 
 class Memory(NamedTuple):
-    """Attributes:
-    steps: Per block, the steps s, stacked along a new first axis.
-    differences: Likewise the gradient differences y.
-    inverse: R⁻¹. An empty slot has zeros in its row and column.
-    log_weights: The logarithm of s·y times the ratio of the units of s and y.
-    slot: Where the next pair goes.
+    """The last pairs.
+
+    Attributes:
+        steps: Per block, the steps s, stacked along a new first axis.
+        differences: Likewise the gradient differences y.
+        inverse: R⁻¹. An empty slot has zeros in its row and column.
+        log_weights: The logarithm of s·y times the ratio of the units of s and y.
+        slot: Where the next pair goes.
     """
 
     steps: list[Array]
@@ -40,18 +44,30 @@ class Memory(NamedTuple):
         inverse, log_weights = jnp.zeros((size, size), dtype), jnp.zeros(size, dtype)
         return cls(stacked(), stacked(), inverse, log_weights, jnp.zeros((), jnp.int32))
 
-    def pushed(self, s: list[Array], y: list[Array], log_ratio: Array) -> tuple["Memory", Array]:
+    @property
+    def is_empty(self) -> Array:
+        return jnp.all(self.inverse == 0)
+
+    def pushed(
+        self, s: list[Array], y: list[Array], log_ratio: Array, valid: Array
+    ) -> tuple["Memory", Array]:
         """The memory with a new pair in place of its oldest, and the pair's curvature s·y.
 
         A pair without positive curvature gets 0. It leaves its slot empty for the next one.
         """
-        steps, differences = (
-            [lax.dynamic_update_index_in_dim(ring, x, self.slot, 0) for ring, x in zip(rings, new)]
-            for rings, new in ((self.steps, s), (self.differences, y))
-        )
+
+        def written() -> tuple[list[Array], list[Array]]:
+            return jax.tree.map(
+                lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, self.slot, 0),
+                self[:2],
+                (s, y),
+            )
+
+        # Outside a branch XLA would repeat the write, on a copy of the ring, for each reader.
+        steps, differences = lax.cond(valid, written, lambda: self[:2])
         products = _products(steps, y)
         is_new = jnp.arange(len(products), dtype=self.slot.dtype) == self.slot
-        curved = products[self.slot] > _LEAST_CURVATURE
+        curved = valid & (products[self.slot] > _LEAST_CURVATURE)
         curvature = jnp.where(curved, products[self.slot], 1)
 
         older = jnp.where(is_new[:, None] | is_new[None], 0, self.inverse)
@@ -89,4 +105,5 @@ def _products(rings: list[Array], blocks: list[Array]) -> Array:
 
 
 def _combine(weights: Array, ring: Array) -> Array:
-    return jnp.tensordot(weights, ring, 1)
+    # Spelled out, so that it fuses into the loop that uses it.
+    return functools.reduce(jnp.add, (weights[i] * ring[i] for i in range(len(ring))))

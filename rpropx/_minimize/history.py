@@ -53,7 +53,7 @@ def row(value: Array, grad_norm: Array, params: PyTree, opt_state: Any) -> Histo
     """One row. Its `undone` is about the point before it."""
     states = find_states(opt_state)
     sizes = _sample([state.step_sizes for state in states]) if states else None
-    undid = jnp.array([state.undid for state in states], bool).any()
+    undid = jnp.array([getattr(state, "undid", False) for state in states], bool).any()
     return History(value, grad_norm, _sample(params), sizes, undid)
 
 

@@ -1,0 +1,121 @@
+"""Exact full-batch steps on data that does not fit in memory at once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rpropx import _checks
+from rpropx._leaves import PyTree, cast, is_none, trainable_zeros, widen
+
+
+class AccumulateState(NamedTuple):
+    """State of `accumulate`.
+
+    Attributes:
+        inner_state: The state of the wrapped optimizer.
+        mean_grads: The weighted mean of this pass's gradients so far, in at least float32.
+        mean_value: Likewise of its losses.
+        total_weight: The sum of its weights.
+        chunk: The number of its chunks so far. It is 0 just after the parameters moved.
+    """
+
+    inner_state: Any
+    mean_grads: PyTree
+    mean_value: Array
+    total_weight: Array
+    chunk: Array
+
+
+def accumulate(
+    optimizer: optax.GradientTransformation, num_chunks: int
+) -> optax.GradientTransformationExtraArgs:
+    """Average losses and gradients over `num_chunks` calls, and then update once.
+
+    It replaces `optax.MultiSteps`, which hands on the mean gradient with the last chunk's loss, and
+    so makes backtracking decide on the wrong number. Updates are zero until a pass is complete.
+
+    `update` takes each chunk's mean gradient, its mean loss as `value=`, and its number of rows as
+    `weight=`. The weight is required, so that a shorter last chunk cannot count too much unnoticed.
+
+    Args:
+        optimizer: Any Optax transformation that needs no `value_fn`.
+        num_chunks: The number of chunks in one pass over the data.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, rpropx
+        >>> optimizer, x = rpropx.accumulate(rpropx.irprop_plus(0.25), 2), jnp.array(0.0)
+        >>> state = optimizer.init(x)
+        >>> for rows in [jnp.array([1.0, 1.0, 1.0]), jnp.array([-2.0])]:
+        ...     value, grad = jax.value_and_grad(lambda x: ((x - rows) ** 2).mean())(x)
+        ...     update, state = optimizer.update(grad, state, x, value=value, weight=len(rows))
+        ...     print(update)
+        0.0
+        0.25
+    """
+    num_chunks = _checks.count("num_chunks", num_chunks, 1)
+    inner = optax.with_extra_args_support(optimizer)
+
+    def init(params: PyTree) -> AccumulateState:
+        return AccumulateState(
+            inner_state=inner.init(params),
+            mean_grads=jax.tree.map(widen, trainable_zeros(params)),
+            mean_value=jnp.zeros((), float),
+            total_weight=jnp.zeros((), float),
+            chunk=jnp.zeros((), jnp.int32),
+        )
+
+    @jax.jit
+    def compiled_update(
+        grads: PyTree, state: AccumulateState, params: PyTree, value: Any, weight: Any, extra: Any
+    ) -> tuple[PyTree, AccumulateState]:
+        weight = cast(weight, state.total_weight.dtype)
+        total = state.total_weight + weight
+
+        def add(mean: Array | None, x: Any) -> Array | None:
+            if mean is None or x is None:
+                return mean
+            share = cast(weight / jnp.where(total > 0, total, 1), mean.dtype)
+            return jnp.where(weight > 0, (1 - share) * mean + share * cast(x, mean.dtype), mean)
+
+        means = jax.tree.map(add, state.mean_grads, grads, is_leaf=is_none)
+        state = AccumulateState(
+            state.inner_state, means, add(state.mean_value, value), total, state.chunk + 1
+        )
+
+        def finish() -> tuple[PyTree, AccumulateState]:
+            mean = jax.tree.map(
+                lambda m, g: g if m is None else m.astype(g.dtype), means, grads, is_leaf=is_none
+            )
+            loss = {} if value is None else {"value": state.mean_value}
+            updates, inner_state = inner.update(mean, state.inner_state, params, **loss, **extra)
+            return updates, AccumulateState(inner_state, *optax.tree.zeros_like(state[1:]))
+
+        def wait() -> tuple[PyTree, AccumulateState]:
+            return optax.tree.zeros_like(jax.eval_shape(finish)[0]), state
+
+        return lax.cond(state.chunk == num_chunks, finish, wait)
+
+    def update(
+        updates: PyTree,
+        state: AccumulateState,
+        params: PyTree = None,
+        *,
+        value: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+        **extra: Any,
+    ) -> tuple[PyTree, AccumulateState]:
+        fix = "Pass the chunk's number of rows, as in `update(..., weight=len(chunk))`."
+        if weight is None:
+            raise ValueError(f"`accumulate` needs each chunk's `weight`, but got none. {fix}")
+        weight = _checks.number(
+            "weight", weight, lambda x: 0 <= x < np.inf, "finite and at least 0", fix
+        )
+        value = value if value is None else _checks.loss_value("accumulate", value)
+        return compiled_update(updates, state, params, value, weight, extra)
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,58 @@
+"""A mean loss over many rows, evaluated a chunk at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from rpropx import _checks
+from rpropx._leaves import PyTree, widen
+
+
+def chunked(fun: Callable[..., Any], chunk_size: int) -> Callable[..., Array]:
+    """The mean loss `fun(params, *data)`, evaluated `chunk_size` rows at a time.
+
+    The loss and its gradient then hold the activations of only one chunk, at the cost of computing
+    each chunk's forward pass twice. It wraps `optax.microbatch`, and adds a shorter last chunk. The
+    data stays on the device; to stream it from the host, use `accumulate`.
+
+    Args:
+        fun: A mean over the rows of `data`, plus any term of the parameters alone. Each array in
+            `data` has the rows on its first axis.
+        chunk_size: The number of rows to evaluate at once.
+
+    Examples:
+        >>> import jax.numpy as jnp, rpropx
+        >>> loss = rpropx.chunked(lambda x, rows: ((x - rows) ** 2).mean(), chunk_size=4)
+        >>> print(f"{rpropx.minimize(loss, 0.0, args=(jnp.arange(10.0),)).params:.2f}")
+        4.50
+    """
+    chunk_size = _checks.count("chunk_size", chunk_size, 1)
+
+    def loss(params: PyTree, *data: PyTree) -> Array:
+        lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(data)}
+        if len(lengths) != 1 or lengths & {(), (0,)}:
+            raise ValueError(
+                "Every array after `params` must have the same rows, at least one, on its first "
+                f"axis, but got shapes {jax.tree.map(jnp.shape, data)}. Close over other arguments."
+            )
+        [(rows,)] = lengths
+        whole = rows - rows % chunk_size
+
+        @jax.checkpoint
+        def share(chunk: PyTree) -> Array:
+            return widen(fun(params, *chunk)) * (len(jax.tree.leaves(chunk)[0]) / rows)
+
+        terms = []
+        if whole:
+            terms.append(
+                optax.microbatch(share, 0, chunk_size)(jax.tree.map(lambda x: x[:whole], data))
+            )
+        if whole < rows:
+            terms.append(share(jax.tree.map(lambda x: x[whole:], data)))
+        return sum(terms[1:], terms[0])
+
+    return loss

@@ -1,0 +1,231 @@
+"""Rprop for noisy gradients: the sign rule on windows of steps, and an average as the schedule.
+
+A *scout* z moves by the normalized gradient times a step size. Its running average x cancels the
+noise, as a decaying learning rate would, whenever the run ends. The parameters are a tenth
+of the way from x to z (Defazio et al., "The road less scheduled", 2024). Once per window, Rprop's
+rule compares the sign of the scout's net movement with that of the window before.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from rpropx import _bounds, _checks
+from rpropx._leaves import Layout, PyTree, by_parts, cast, widen
+from rpropx._packing import RESTED, STEPPED, Move, pack, unpack
+from rpropx._step_size import Adaptation, automatic_floor, compare_signs, longest_step
+from rpropx._transform import Optimizer, Part, Rule, map_parts
+from rpropx._xla import after
+
+_OUTLIER = 10  # A gradient counts for at most this many times the root mean square before it.
+
+
+class Design(NamedTuple):
+    """The constants of the algorithm: one set for all problems."""
+
+    eta_minus: Any = 0.75
+    eta_plus: Any = 1.3
+    first_window: Any = 70.0
+    window_growth: Any = (
+        0.03  # A window is longer than the first by this share of the steps so far.
+    )
+    sharing: Any = 0.7  # the weight of the whole leaf's evidence against the coordinate's own
+    relative_limit: Any = 0.08  # of a step size, against the root mean square of its leaf
+    steady_gain: Any = 3.0  # for a coordinate that moved at over half its top speed all window
+    first_cut: Any = 0.2  # how far that limit may cut the first step size of a matrix
+    square_decay: Any = 0.99
+    warm_up: Any = 40.0
+    recency: Any = 8.0  # The average spans about the last 1/recency of the run.
+    lead: Any = 0.1  # how far the parameters are from the average towards the scout
+
+
+class MinibatchState(NamedTuple):
+    """State of `minibatch_rprop`. It also has the properties `step_sizes` and `prev_grad_signs`.
+
+    Attributes:
+        packed: One float per coordinate with its step size and the direction of its last window.
+            Never cast it.
+        grad_rms: The running root mean square of the gradient.
+        offsets: The scout minus its average.
+        prev_updates: The last update, to take back after a NaN.
+        window_origins: The scout at the start of this window.
+        remainders: At half-precision leaves, the movement that rounding has held back so far.
+        count: The number of updates.
+        window_start: The count at which this window began.
+    """
+
+    packed: PyTree
+    grad_rms: PyTree
+    offsets: PyTree
+    prev_updates: PyTree
+    window_origins: PyTree
+    remainders: PyTree
+    count: Array
+    window_start: Array
+
+    @property
+    def step_sizes(self) -> PyTree:
+        return by_parts(lambda word: unpack(word).size, self.packed)
+
+    @property
+    def prev_grad_signs(self) -> PyTree:
+        """The sign of the last window's mean gradient."""
+        return by_parts(lambda word: unpack(word).grad_sign, self.packed)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Minibatch(Rule):
+    design: Design
+
+    def init(self, layout: Layout, sizes: list[Array]) -> MinibatchState:
+        zeros = [layout.join(map(jnp.zeros_like, sizes)) for _ in range(4)]
+        is_half = [x.dtype.itemsize < 4 for x in layout.parts]
+        remainders = layout.join(
+            jnp.zeros_like(x) if half else None for x, half in zip(sizes, is_half)
+        )
+        packed = layout.join(pack(Move.at_rest(size)) for size in sizes)
+        counts = [jnp.zeros((), jnp.int32) for _ in range(2)]
+        return MinibatchState._make([packed, *zeros, remainders, *counts])
+
+    def step(
+        self, layout: Layout, parts: list[Part], state: MinibatchState, value: Any
+    ) -> tuple[list[Array], MinibatchState]:
+        words, rms, offsets, updates, origins, remainders = map(layout.split, state[:6])
+        count, elapsed = cast((state.count, state.count - state.window_start), jnp.float32)
+        first, growth = cast((self.design.first_window, self.design.window_growth), jnp.float32)
+        due = (elapsed >= first + growth * count) | (count == 0)
+
+        close = functools.partial(_close_window, self.design, elapsed)
+        words, origins = lax.cond(
+            due,
+            lambda: map_parts(close, 2, parts, words, offsets, origins, remainders),
+            lambda: [words, origins],
+        )
+        step = functools.partial(_step, self.design, count + 1)
+        moves, *new = map_parts(step, 6, parts, words, rms, offsets, updates, remainders)
+        trees = map(layout.join, [*new[:4], origins, new[4]])
+        start = jnp.where(due, state.count, state.window_start)
+        return moves, MinibatchState._make([*trees, optax.safe_increment(state.count), start])
+
+
+@jax.jit
+def _close_window(
+    design: Design,
+    steps: Array,
+    part: Part,
+    word: Array,
+    offset: Array,
+    origin: Array,
+    remainder: Array | None,
+) -> tuple[Array, Array]:
+    design, steps = cast((design, steps), word.dtype)
+    last, x = unpack(word), widen(part.param)
+    scout = x + (1 - design.lead) * offset + (0 if remainder is None else remainder)
+    descent = jnp.where(steps > 0, part.box.free(x, origin - scout), 0)
+
+    adapt = Adaptation(design.eta_minus, design.eta_plus)
+    own = jnp.log(adapt(jnp.ones_like(x), *compare_signs(descent, last.grad_sign)))
+    size = last.size * jnp.exp(
+        own + jnp.where(descent != 0, design.sharing * (own.mean() - own), 0)
+    )
+    size = jnp.where(jnp.abs(descent) > steps / 2 * last.size, design.steady_gain * last.size, size)
+
+    # Weight decay alone makes windows agree, and would grow the steps until they wreck the leaf.
+    largest = jnp.abs(x).max() + jnp.finfo(x.dtype).tiny
+    limit = design.relative_limit * largest * jnp.sqrt(jnp.mean((x / largest) ** 2) + 1e-30)
+    size = jnp.where(steps > 0, size, last.size)
+    cut = jnp.where(steps > 0, design.eta_minus, design.first_cut if x.ndim > 1 else 1)
+    size = jnp.minimum(size, jnp.maximum(limit, cut * last.size))
+    size = jnp.clip(size, automatic_floor(part.param, x.dtype), longest_step(part.param.dtype))
+    word = pack(Move(size, descent > 0, jnp.where(descent != 0, STEPPED, RESTED)))
+    return word, after(scout, word)
+
+
+@jax.jit
+def _step(
+    design: Design,
+    count: Array,
+    part: Part,
+    word: Array,
+    rms: Array,
+    offset: Array,
+    prev_update: Array,
+    remainder: Array | None,
+) -> tuple[Any, ...]:
+    design, count, grad = cast((design, count, part.grad), word.dtype)
+    info, failed = jnp.finfo(word.dtype), jnp.isnan(grad)
+    last = unpack(word)
+    size = Adaptation(design.eta_minus, 1)(
+        last.size, False, failed & (prev_update != 0), part.param
+    )
+    word = pack(last._replace(size=size))
+
+    # Dividing by a mean square that includes this gradient would shrink the large ones, and so
+    # pull the fit from the mean towards the median.
+    unit = jnp.where(rms > 0, rms, jnp.where(jnp.isfinite(grad), jnp.abs(grad), 1)) + info.tiny
+    relative = jnp.where(failed, 0, jnp.clip(grad / unit, -_OUTLIER, _OUTLIER))
+    weight = jnp.maximum(1 - design.square_decay, 1 / count)
+    new_rms = unit * jnp.sqrt(1 - weight + weight * relative**2 + info.tiny)
+    rms = jnp.where(failed | (rms == 0) & (grad == 0), rms, jnp.minimum(new_rms, 1 / info.tiny))
+
+    stride = jnp.minimum(count / design.warm_up, 1) * unpack(word).size * relative
+    pull = design.recency / (count + design.recency - 1)
+    ahead = -part.box.free(part.param, stride - offset)
+    longest = longest_step(part.param.dtype)
+    move = jnp.clip((1 - design.lead) * pull * ahead - design.lead * stride, -longest, longest)
+    move = jnp.where(failed, -prev_update, part.box.cut(part.param, move))
+    offset = jnp.where(failed, design.eta_minus * offset, (1 - pull) * ahead)
+    prev_update = jnp.where(failed, 0, move)
+
+    if remainder is not None:
+        x = widen(part.param)
+        aim = part.box.clip(x + move + remainder)
+        aim = jnp.clip(
+            aim, -float(jnp.finfo(part.param.dtype).max), float(jnp.finfo(part.param.dtype).max)
+        )
+        end = _bounds.rounded(aim, part.param.dtype)
+        move, remainder = end - x, aim - end
+    return move, word, rms, offset, prev_update, remainder
+
+
+def minibatch_rprop(
+    learning_rate: PyTree = 0.02, *, bounds: _bounds.Bounds | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Rprop for mini-batches and other noisy gradients. Needs `params`, and no `value=`.
+
+    It needs no rate search, no schedule and no run length. Rprop's sign rule adapts the step sizes
+    from the net movement over windows of 70 steps and more, which noise rarely flips. The
+    parameters follow a running average, so they are ready to use at any step.
+
+    For full batches use `accelerated_rprop`; docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters. It is reached
+            over the first 40 steps. A matrix of small entries starts with less, down to a fifth.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        One row at a time, it finds the mean of nine zeros and a ten, and not their median.
+
+        >>> import jax, jax.numpy as jnp, rpropx
+        >>> optimizer, x = rpropx.minibatch_rprop(), jnp.zeros(())
+        >>> def step(carry, row):
+        ...     x, state = carry
+        ...     update, state = optimizer.update(2 * (x - row), state, x)
+        ...     return (x + update, state), None
+        >>> rows = jnp.tile(jnp.zeros(10).at[9].set(10), 500)
+        >>> (x, _), _ = jax.lax.scan(step, (x, optimizer.init(x)), rows)
+        >>> print(f"{x:.1f}")
+        1.0
+
+    References:
+        docs/minibatch.md has the algorithm and its measurements.
+    """
+    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds), Design()
+    return Optimizer.of(Minibatch("minibatch_rprop", False, *settings))

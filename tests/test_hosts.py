@@ -1,0 +1,103 @@
+"""Every optimizer inside the real training loops of other libraries."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import optax
+import optimistix
+import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+from support import bowl, each, start
+
+import rpropx
+
+X = np.float32(np.random.default_rng(0).standard_normal((40, 3)))
+Y = X @ np.float32([[1.0], [-2.0], [0.5]]) + 0.3
+STEPS = 800
+
+
+def error(prediction):
+    return ((prediction - Y) ** 2).mean()
+
+
+@each()
+def test_flax_nnx(make):
+    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, make(), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, grads = nnx.value_and_grad(lambda m: error(m(X)))(model)
+        optimizer.update(model, grads, value=value)
+
+    for _ in range(STEPS):
+        step(model, optimizer)
+    assert error(model(X)) < 1e-3
+    assert rpropx.step_sizes(optimizer.opt_state)["kernel"].shape == (3, 1)
+
+
+@each()
+def test_flax_train_state(make):
+    model = linen.Dense(1)
+
+    def loss(params):
+        return error(model.apply(params, X))
+
+    params = model.init(jax.random.key(0), X)
+    state = TrainState.create(
+        apply_fn=model.apply, params=params, tx=rpropx.with_value(make(), loss)
+    )
+    state = jax.lax.fori_loop(
+        0, STEPS, lambda _, s: s.apply_gradients(grads=jax.grad(loss)(s.params)), state
+    )
+    assert loss(state.params) < 1e-3
+
+
+@each()
+@pytest.mark.parametrize("filtered", [True, False])
+def test_equinox(make, filtered):
+    model = eqx.nn.MLP(3, 1, 4, 0, key=jax.random.key(0))  # Its activations are leaves too.
+    optimizer = make()
+    state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+
+    @eqx.filter_jit
+    def step(model, state):
+        value, grads = eqx.filter_value_and_grad(lambda m: error(jax.vmap(m)(X)))(model)
+        params = eqx.filter(model, eqx.is_inexact_array) if filtered else model
+        updates, state = optimizer.update(grads, state, params, value=value)
+        return eqx.apply_updates(model, updates), state
+
+    for _ in range(STEPS):
+        model, state = step(model, state)
+    assert error(jax.vmap(model)(X)) < 1e-3
+
+
+@each()
+def test_optimistix(make):
+    solver = optimistix.OptaxMinimiser(make(), rtol=0, atol=0)
+    solution = optimistix.minimise(
+        lambda p, _: bowl(p), solver, start(), max_steps=STEPS, throw=False
+    )
+    assert bowl(solution.value) < 1e-3
+
+
+@each()
+def test_numpyro(make):
+    def model():
+        mean = numpyro.sample("mean", numpyro.distributions.Normal(0, 1))
+        numpyro.sample("y", numpyro.distributions.Normal(mean, 1), obs=jnp.array([1.0, 2.0, 3.0]))
+
+    guide = numpyro.infer.autoguide.AutoDelta(model)
+    svi = numpyro.infer.SVI(model, guide, make(), numpyro.infer.Trace_ELBO())
+    result = svi.run(jax.random.key(0), STEPS, progress_bar=False)
+    np.testing.assert_allclose(result.params["mean_auto_loc"], 1.5, atol=0.02)
+
+
+def test_with_value_mistakes():
+    with pytest.raises(TypeError, match="`fun`"):
+        rpropx.with_value(optax.sgd(1), 1.0)
+    with pytest.raises(ValueError, match="params=None"):
+        rpropx.with_value(optax.sgd(1), bowl).update(1.0, ())
