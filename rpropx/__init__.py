@@ -1,5 +1,6 @@
 """The Rprop family of optimizers for JAX, as Optax gradient transformations."""
 
+from rpropx import plot
 from rpropx._accelerated.api import accelerated_rprop
 from rpropx._accelerated.state import AcceleratedState
 from rpropx._accumulate import AccumulateState, accumulate
@@ -49,6 +50,7 @@ __all__ = [
     "irprop_plus_full",
     "minibatch_rprop",
     "minimize",
+    "plot",
     "rprop93",
     "rprop94",
     "rprop99",

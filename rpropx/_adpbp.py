@@ -104,21 +104,19 @@ def _step(
     # An undo is rounded when it is added to a far-away point, so go on from where it aimed.
     aimed = origin + descend(origin, rate, velocity) if steps_after_undo else origin
     origin = jnp.where((undo | failed) & started, origin, jnp.where(undid, aimed, x))
-    if steps_after_undo:
-        grad = after(grad, origin)
 
-    grad = jnp.where(failed, 0, grad)
-    free = part.box.free(x, grad)
-    agree, flip = compare_signs(free, prev_grad)
+    agree, flip = compare_signs(part.box.free(x, grad), prev_grad)
     # Before a second failure in a row nothing moved, and nothing needs to shrink.
-    rate = adapt(rate, agree, flip | failed & ((prev_grad != 0) | (x != origin) & ~undid))
+    moved = (prev_grad != 0) | (x != origin) & ~undid
+    rate = adapt(rate, agree & ~failed, jnp.where(failed, moved, flip))
 
-    stepping = ~failed if steps_after_undo else ~failed & ~undo
     faster = jnp.clip(grad + cast(momentum, rate.dtype) * velocity, -largest, largest)
-    velocity = jnp.where(stepping, part.box.free(origin, faster), jnp.where(failed, 0, velocity))
+    faster = part.box.free(origin, faster)
+    velocity = after(faster, origin) if steps_after_undo else jnp.where(undo, velocity, faster)
+    velocity = jnp.where(failed, 0, velocity)
     step = descend(origin, rate, velocity)
     move = (origin - x) + (step if steps_after_undo else jnp.where(undo, 0, step))
-    return move, rate, after(free, rate), velocity, origin
+    return move, rate, after(jnp.where(failed, 0, part.box.free(x, grad)), rate), velocity, origin
 
 
 def adpbp90a(

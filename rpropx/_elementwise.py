@@ -10,7 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._leaves import Layout, PyTree, by_parts
-from rpropx._packing import BACKTRACKED, RESTED, RETREATED, STEPPED, Move, pack, unpack
+from rpropx._packing import (
+    BACKTRACKED,
+    RESTED,
+    RETREATED,
+    STEPPED,
+    Move,
+    displacement,
+    pack,
+    unpack,
+)
 from rpropx._step_size import Adaptation
 from rpropx._transform import Part, Rule, map_parts, no_value_yet, read_value, static
 from rpropx._xla import computed_once
@@ -143,7 +152,7 @@ def _step(
     size = adapt(last.size, compared & ~flip, (flip | last.shrink_due) & ~undo, part.param)
     word = pack(Move(size, jnp.where(undo, ~last.downward, grad > 0), kind))
 
-    new = unpack(word)
     if prev_update is None:
-        return new.displacement, word
-    return part.box.cut(part.param, jnp.where(new.shrink_due, -prev_update, new.displacement)), word
+        return displacement(word), word
+    move = jnp.where(unpack(word).shrink_due, -prev_update, displacement(word))
+    return part.box.cut(part.param, move), word

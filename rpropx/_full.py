@@ -23,14 +23,15 @@ class FullBacktrackingState(NamedTuple):
         packed: One float per coordinate with its step size and its gradient's sign at the last
             accepted point. Never cast it.
         offsets: The current point minus the last accepted one.
-        prev_updates: The last update. Holding it lets XLA overwrite `offsets` in place.
+        undos: The part of the last update that took a step back. Holding it lets XLA overwrite
+            `offsets` in place.
         accepted_value: The loss at the last accepted point.
         undid: Whether the last update took the step before it back.
     """
 
     packed: PyTree
     offsets: PyTree
-    prev_updates: PyTree
+    undos: PyTree
     accepted_value: Array
     undid: Array
 
@@ -55,7 +56,7 @@ class FullBacktracking(Rule):
         return FullBacktrackingState(
             packed=layout.join(pack(Move.at_rest(size)) for size in sizes),
             offsets=layout.join(map(jnp.zeros_like, sizes)),
-            prev_updates=layout.join(map(jnp.zeros_like, sizes)),
+            undos=layout.join(map(jnp.zeros_like, sizes)),
             accepted_value=no_value_yet(),
             undid=jnp.zeros((), bool),
         )
@@ -76,11 +77,11 @@ class FullBacktracking(Rule):
 
         worse, repeat = lax.cond(worse & ~failed, review, lambda: (worse, jnp.zeros((), bool)))
         step = functools.partial(_step, *settings, *computed_once(failed, worse, repeat))
-        words, offsets, moves = map_parts(step, 3, *columns)
-        return moves, FullBacktrackingState(
+        words, offsets, undos = map_parts(step, 3, *columns)
+        return [*map(jnp.add, undos, offsets)], FullBacktrackingState(
             packed=layout.join(words),
             offsets=layout.join(offsets),
-            prev_updates=layout.join(moves),
+            undos=layout.join(undos),
             # A failed value reads as the largest number, so the point after it is accepted.
             accepted_value=jnp.where(worse & ~failed, state.accepted_value, value),
             undid=worse | failed,
@@ -139,5 +140,4 @@ def _step(
 
     back = jnp.where(worse | failed, -offset, 0)
     step = _descend(part, grad, unpack(word).size, back)
-    move = back + step
-    return word, after(step, move), move
+    return word, after(step, back), back

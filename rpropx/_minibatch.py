@@ -17,31 +17,23 @@ from jax import Array, lax
 
 from rpropx import _bounds, _checks
 from rpropx._leaves import Layout, PyTree, by_parts, cast, widen
-from rpropx._packing import RESTED, STEPPED, Move, pack, unpack
+from rpropx._packing import BACKTRACKED, RESTED, RETREATED, STEPPED, Move, pack, unpack
 from rpropx._step_size import Adaptation, automatic_floor, compare_signs, longest_step
 from rpropx._transform import Optimizer, Part, Rule, map_parts
 from rpropx._xla import after
 
 _OUTLIER = 10  # A gradient counts for at most this many times the root mean square before it.
-
-
-class Design(NamedTuple):
-    """The constants of the algorithm: one set for all problems."""
-
-    eta_minus: Any = 0.75
-    eta_plus: Any = 1.3
-    first_window: Any = 70.0
-    window_growth: Any = (
-        0.03  # A window is longer than the first by this share of the steps so far.
-    )
-    sharing: Any = 0.7  # the weight of the whole leaf's evidence against the coordinate's own
-    relative_limit: Any = 0.08  # of a step size, against the root mean square of its leaf
-    steady_gain: Any = 3.0  # for a coordinate that moved at over half its top speed all window
-    first_cut: Any = 0.2  # how far that limit may cut the first step size of a matrix
-    square_decay: Any = 0.99
-    warm_up: Any = 40.0
-    recency: Any = 8.0  # The average spans about the last 1/recency of the run.
-    lead: Any = 0.1  # how far the parameters are from the average towards the scout
+_ETA_MINUS, _ETA_PLUS = 0.75, 1.3
+_FIRST_WINDOW = 70
+_WINDOW_GROWTH = 0.03  # A window is longer than the first by this share of the steps so far.
+_SHARING = 0.7  # the weight of the whole leaf's evidence against the coordinate's own
+_STEADY_GAIN = 3  # for a coordinate that moved at over half its top speed all window
+_RELATIVE_LIMIT = 0.08  # of a step size, against the root mean square of its leaf
+_FIRST_CUT = 0.2  # how far that limit may cut the first step size of a matrix
+_SQUARE_DECAY = 0.99
+_WARM_UP = 40
+_RECENCY = 8  # The average spans about the last eighth of the run.
+_LEAD = 0.1  # how far the parameters are from the average towards the scout
 
 
 class MinibatchState(NamedTuple):
@@ -81,8 +73,6 @@ class MinibatchState(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Minibatch(Rule):
-    design: Design
-
     def init(self, layout: Layout, sizes: list[Array]) -> MinibatchState:
         zeros = [layout.join(map(jnp.zeros_like, sizes)) for _ in range(4)]
         is_half = [x.dtype.itemsize < 4 for x in layout.parts]
@@ -98,16 +88,15 @@ class Minibatch(Rule):
     ) -> tuple[list[Array], MinibatchState]:
         words, rms, offsets, updates, origins, remainders = map(layout.split, state[:6])
         count, elapsed = cast((state.count, state.count - state.window_start), jnp.float32)
-        first, growth = cast((self.design.first_window, self.design.window_growth), jnp.float32)
-        due = (elapsed >= first + growth * count) | (count == 0)
+        due = (elapsed >= _FIRST_WINDOW + _WINDOW_GROWTH * count) | (count == 0)
 
-        close = functools.partial(_close_window, self.design, elapsed)
+        close = functools.partial(_close_window, elapsed)
         words, origins = lax.cond(
             due,
             lambda: map_parts(close, 2, parts, words, offsets, origins, remainders),
             lambda: [words, origins],
         )
-        step = functools.partial(_step, self.design, count + 1)
+        step = functools.partial(_step, count + 1)
         moves, *new = map_parts(step, 6, parts, words, rms, offsets, updates, remainders)
         trees = map(layout.join, [*new[:4], origins, new[4]])
         start = jnp.where(due, state.count, state.window_start)
@@ -116,7 +105,6 @@ class Minibatch(Rule):
 
 @jax.jit
 def _close_window(
-    design: Design,
     steps: Array,
     part: Part,
     word: Array,
@@ -124,32 +112,30 @@ def _close_window(
     origin: Array,
     remainder: Array | None,
 ) -> tuple[Array, Array]:
-    design, steps = cast((design, steps), word.dtype)
+    steps = cast(steps, word.dtype)
     last, x = unpack(word), widen(part.param)
-    scout = x + (1 - design.lead) * offset + (0 if remainder is None else remainder)
+    scout = x + (1 - _LEAD) * offset + (0 if remainder is None else remainder)
     descent = jnp.where(steps > 0, part.box.free(x, origin - scout), 0)
 
-    adapt = Adaptation(design.eta_minus, design.eta_plus)
+    adapt = Adaptation(_ETA_MINUS, _ETA_PLUS)
     own = jnp.log(adapt(jnp.ones_like(x), *compare_signs(descent, last.grad_sign)))
-    size = last.size * jnp.exp(
-        own + jnp.where(descent != 0, design.sharing * (own.mean() - own), 0)
-    )
-    size = jnp.where(jnp.abs(descent) > steps / 2 * last.size, design.steady_gain * last.size, size)
+    size = last.size * jnp.exp(own + jnp.where(descent != 0, _SHARING * (own.mean() - own), 0))
+    size = jnp.where(jnp.abs(descent) > steps / 2 * last.size, _STEADY_GAIN * last.size, size)
 
     # Weight decay alone makes windows agree, and would grow the steps until they wreck the leaf.
     largest = jnp.abs(x).max() + jnp.finfo(x.dtype).tiny
-    limit = design.relative_limit * largest * jnp.sqrt(jnp.mean((x / largest) ** 2) + 1e-30)
+    limit = _RELATIVE_LIMIT * largest * jnp.sqrt(jnp.mean((x / largest) ** 2) + 1e-30)
     size = jnp.where(steps > 0, size, last.size)
-    cut = jnp.where(steps > 0, design.eta_minus, design.first_cut if x.ndim > 1 else 1)
+    cut = jnp.where(steps > 0, _ETA_MINUS, _FIRST_CUT if x.ndim > 1 else 1)
     size = jnp.minimum(size, jnp.maximum(limit, cut * last.size))
     size = jnp.clip(size, automatic_floor(part.param, x.dtype), longest_step(part.param.dtype))
-    word = pack(Move(size, descent > 0, jnp.where(descent != 0, STEPPED, RESTED)))
+    kind = jnp.where(last.kind < BACKTRACKED, jnp.where(descent != 0, STEPPED, RESTED), last.kind)
+    word = pack(Move(size, descent > 0, kind))
     return word, after(scout, word)
 
 
 @jax.jit
 def _step(
-    design: Design,
     count: Array,
     part: Part,
     word: Array,
@@ -158,30 +144,38 @@ def _step(
     prev_update: Array,
     remainder: Array | None,
 ) -> tuple[Any, ...]:
-    design, count, grad = cast((design, count, part.grad), word.dtype)
+    count, grad = cast((count, part.grad), word.dtype)
     info, failed = jnp.finfo(word.dtype), jnp.isnan(grad)
+    # The first NaN in a row takes the last update back and shrinks the step. Further ones wait.
     last = unpack(word)
-    size = Adaptation(design.eta_minus, 1)(
-        last.size, False, failed & (prev_update != 0), part.param
-    )
-    word = pack(last._replace(size=size))
+    undo = failed & (last.kind < BACKTRACKED) & (prev_update != 0)
+    kind = jnp.where(failed, RETREATED, jnp.where(last.kind < BACKTRACKED, last.kind, RESTED))
+    size = Adaptation(_ETA_MINUS, 1)(last.size, False, undo, part.param)
+    word = pack(Move(size, last.downward, jnp.where(undo, BACKTRACKED, kind)))
+    new = unpack(word)
 
     # Dividing by a mean square that includes this gradient would shrink the large ones, and so
     # pull the fit from the mean towards the median.
-    unit = jnp.where(rms > 0, rms, jnp.where(jnp.isfinite(grad), jnp.abs(grad), 1)) + info.tiny
-    relative = jnp.where(failed, 0, jnp.clip(grad / unit, -_OUTLIER, _OUTLIER))
-    weight = jnp.maximum(1 - design.square_decay, 1 / count)
-    new_rms = unit * jnp.sqrt(1 - weight + weight * relative**2 + info.tiny)
-    rms = jnp.where(failed | (rms == 0) & (grad == 0), rms, jnp.minimum(new_rms, 1 / info.tiny))
+    largest = float(info.max) / (2 * _OUTLIER)
+    first = jnp.where((jnp.abs(grad) > 0) & (jnp.abs(grad) < largest), jnp.abs(grad), 1)
+    unit = jnp.where(rms > 0, rms, first)
+    relative = jnp.where(failed, 0, jnp.clip(grad, -_OUTLIER * unit, _OUTLIER * unit)) / unit
+    weight = jnp.maximum(1 - _SQUARE_DECAY, 1 / count)
+    grown = rms * jnp.sqrt(1 - weight + weight * relative**2 + info.tiny)
+    rms = jnp.where(rms > 0, jnp.minimum(grown, largest), jnp.where(relative == 0, 0, first))
 
-    stride = jnp.minimum(count / design.warm_up, 1) * unpack(word).size * relative
-    pull = design.recency / (count + design.recency - 1)
-    ahead = -part.box.free(part.param, stride - offset)
+    pull = _RECENCY / (count + _RECENCY - 1)
+    rate = jnp.minimum(count / _WARM_UP, 1)
+    move = (1 - _LEAD) * pull * offset
+    move -= (_LEAD + (1 - _LEAD) * pull) * rate * new.size * relative
     longest = longest_step(part.param.dtype)
-    move = jnp.clip((1 - design.lead) * pull * ahead - design.lead * stride, -longest, longest)
-    move = jnp.where(failed, -prev_update, part.box.cut(part.param, move))
-    offset = jnp.where(failed, design.eta_minus * offset, (1 - pull) * ahead)
-    prev_update = jnp.where(failed, 0, move)
+    move = part.box.cut(part.param, jnp.clip(move, -longest, longest))
+    move = jnp.where(
+        new.kind == BACKTRACKED, -prev_update, jnp.where(new.kind == RETREATED, 0, move)
+    )
+    ahead = -part.box.free(part.param, rate * new.size * relative - offset)
+    offset = after(jnp.where(new.kind < BACKTRACKED, 1 - pull, _ETA_MINUS) * ahead, move)
+    prev_update = move
 
     if remainder is not None:
         x = widen(part.param)
@@ -227,5 +221,5 @@ def minibatch_rprop(
     References:
         docs/minibatch.md has the algorithm and its measurements.
     """
-    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds), Design()
+    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds)
     return Optimizer.of(Minibatch("minibatch_rprop", False, *settings))

@@ -39,10 +39,6 @@ class Move(NamedTuple):
     def shrink_due(self) -> Array:
         return self.kind >= BACKTRACKED
 
-    @property
-    def displacement(self) -> Array:
-        return jnp.where(self.kind == RESTED, 0, jnp.where(self.downward, -self.size, self.size))
-
 
 def _bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
@@ -54,7 +50,11 @@ def pack(move: Move) -> Array:
 
 
 def unpack(word: Array) -> Move:
-    return Move(_size(word), _bits(word) < 0, _bits(word) & 3)
+    return Move(jnp.abs(_signed_size(word)), _bits(word) < 0, _bits(word) & 3)
+
+
+def displacement(word: Array) -> Array:
+    return jnp.where(_bits(word) & 3 == RESTED, 0, _signed_size(word))
 
 
 # Bit casts have no derivative, so both directions spell theirs out.
@@ -73,11 +73,8 @@ def _pack_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _size(word: Array) -> Array:
-    bits = _bits(word)
-    return lax.bitcast_convert_type(bits & (jnp.iinfo(bits.dtype).max - 3), word.dtype)
+def _signed_size(word: Array) -> Array:
+    return lax.bitcast_convert_type(_bits(word) & ~3, word.dtype)
 
 
-@_size.defjvp
-def _size_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _size(*primals), jnp.where(primals[0] < 0, -tangents[0], tangents[0])
+_signed_size.defjvps(lambda tangent, result, word: tangent)

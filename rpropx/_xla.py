@@ -12,8 +12,7 @@ def computed_once(*flags: Array) -> tuple[Array, ...]:
     """
 
     def through_a_branch() -> tuple[Array, ...]:
-        yes, no = jnp.ones_like(flags[0]), jnp.zeros_like(flags[0])
-        return lax.cond(flags[0], lambda: (yes, *flags[1:]), lambda: (no, *flags[1:]))
+        return tuple(lax.cond(flag, lambda: True, lambda: False) for flag in flags)
 
     return lax.platform_dependent(cpu=through_a_branch, default=lambda: flags)
 

@@ -29,9 +29,9 @@ def loss(params):
 @each()
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.parametrize("bounds", [None, (-2, 0.9)], ids=["free", "bounded"])
-def test_sharded_run_equals_one_device(make, axis_type, bounds):
+def test_sharded_run_equals_one_device(make, axis_type, bounds, x64):
     rng, optimizer = np.random.default_rng(0), make(0.1, bounds=bounds)
-    plain = {name: jnp.float32(rng.uniform(-1, 0.9, shape)) for name, shape in SHAPES.items()}
+    plain = {name: jnp.array(rng.uniform(-1, 0.9, shape)) for name, shape in SHAPES.items()}
 
     @jax.jit
     def step(params, state, value, grads):
@@ -57,7 +57,7 @@ def test_sharded_run_equals_one_device(make, axis_type, bounds):
                 assert not before.sharding.is_fully_replicated
                 assert not after.sharding.is_fully_replicated
         text = step.lower(params, state, 1.0, params).compile().as_text()
-    chex.assert_trees_all_close(*jax.device_get((params, expected)), rtol=5e-3, atol=5e-3)
+    chex.assert_trees_all_close(*jax.device_get((params, expected)), rtol=1e-6)
     if OPTIMIZERS[make.__name__]["local"]:
         assert not re.search("all-reduce|all-gather|all-to-all|collective-permute", text)
 

@@ -3,7 +3,6 @@
 import optax
 
 from rpropx import _bounds, _checks
-from rpropx._accelerated.design import Design
 from rpropx._accelerated.rule import Accelerated
 from rpropx._leaves import PyTree
 from rpropx._transform import Optimizer
@@ -45,6 +44,6 @@ def accelerated_rprop(
     References:
         docs/accelerated.md has the algorithm, what it borrows, and where it loses.
     """
-    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds), Design()
+    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds)
     memory = _checks.count("memory", 5 if memory is None else memory, 1)
     return Optimizer.of(Accelerated("accelerated_rprop", True, *settings, memory=memory))

@@ -8,10 +8,13 @@ are the axes themselves, turned just enough to stay orthogonal.
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
-_RIDGE = 1e-6  # keeps a direction in place while the differences say nothing about it
+# The ridge keeps a direction in place while the differences say nothing about it. Were it near the
+# rounding error, such directions would depend on the order of sums, and so on devices and batching.
+_RIDGE, _LEAST_RIDGE = 3e-3, 1e-5  # relative to the direction's own image, and to the largest
 
 
 class Basis(NamedTuple):
@@ -58,17 +61,22 @@ class Basis(NamedTuple):
         if self.partners is not None:
             waves = _cosines(length, rank, old.dtype)
             old = jnp.where(jnp.any(self.vectors != 0), old, waves)  # E may miss the covariance.
-        others = [i for i in range(differences.ndim) if i != axis + 1]
-        along = times(old.T, differences, axis + 1)
-        along *= jnp.expand_dims(weights**2, range(1, along.ndim))
-        sketch = decay * self.sketch + jnp.tensordot(differences, along, (others, others))
+        others = [i for i in range(differences.ndim - 1) if i != axis]
+
+        def covariance_times(probe: Array, difference: Array) -> Array:
+            return jnp.tensordot(times(probe.T, difference, axis), difference, (others, others)).T
+
+        # With a probe for each difference the products are batched, and need no transposed copy.
+        probes = weights[:, None, None] ** 2 * old[None]
+        sketch = decay * self.sketch + jax.vmap(covariance_times)(probes, differences).sum(0)
 
         strengths = (sketch * old).sum(0)
-        image = sketch / (jnp.abs(sketch).max() + 1e-30) + _RIDGE * old
+        image = sketch / (jnp.abs(sketch).max() + 1e-30)
+        image += (_RIDGE * jnp.abs(image).max(0, keepdims=True) + _LEAST_RIDGE) * old
         if self.partners is not None:
             # Householder QR picks signs that keep I − Uᵀ·E well conditioned, except for a column
             # that is exactly on its axis.
-            image += _RIDGE**2 * waves
+            image += _LEAST_RIDGE**2 * waves
         new = jnp.linalg.qr(image[:, jnp.argsort(-strengths)])[0]
         sketch = sketch @ (old.T @ new)
         if self.partners is None:

@@ -12,7 +12,7 @@ class Design(NamedTuple):
     damping: Any = 1e-5  # relative to the largest partial derivative
     gain_decay: Any = 0.6
     # The trust radius, relative to the last step.
-    radius_growth: Any = 3.0
+    radius_growth: Any = 2.5
     # The bases. Between refreshes they wait a share of the steps so far, up to a limit.
     covariance_decay: Any = 0.4
     first_refresh: Any = 4.0

@@ -26,8 +26,12 @@ _LARGEST = 1e6  # in the model's units, where 1 is the largest entry that matter
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accelerated(Rule):
-    design: Design
     memory: int = static()
+    variant: Design | None = None  # Without one the constants are compiled in, and not passed.
+
+    @property
+    def design(self) -> Design:
+        return self.variant or Design()
 
     def init(self, layout: Layout, sizes: list[Array]) -> AcceleratedState:
         length = max_abs(sizes)

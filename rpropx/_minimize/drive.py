@@ -41,15 +41,16 @@ def from_python(problem: Problem, run: Run, limits: Limits, started: float, tqdm
     """Each stretch is sized from the time that the one before it took."""
     bar = None if tqdm is None else tqdm(total=limits.max_steps, unit="step")
     # So far only one evaluation is timed. The optimizer may cost ten times that.
-    steps, done, status = int(run.steps), 0.1, RUNNING
+    run.steps.block_until_ready()
+    steps, done, status = 0, 0.1, RUNNING
     try:
         while status == RUNNING:
             now = time.perf_counter()
             length = max(1, int(done * _STRETCH_SECONDS / max(now - started, 1e-6)))
             run = advance(problem, run, limits, min(steps + length, limits.max_steps))
-            status, done, steps, started = int(run.status), length, int(run.steps), now
+            status, done, steps, started = int(run.status), length, steps + length, now
             if bar is not None:
-                _show(bar, steps, run.best.value)
+                _show(bar, run.steps, run.best.value)
     finally:
         if bar is not None:
             _close(bar)

@@ -73,5 +73,5 @@ def finish(history: History, steps: Array) -> History:
 
 
 def trim(history: History, steps: int) -> History:
-    # Sliced by NumPy, because JAX would compile once per length.
-    return jax.device_put(jax.tree.map(lambda column: np.asarray(column)[: steps + 1], history))
+    """The rows in use, as NumPy arrays: JAX would compile a slice for each length."""
+    return jax.tree.map(lambda column: np.asarray(column)[: steps + 1], history)

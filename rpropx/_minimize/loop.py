@@ -121,13 +121,13 @@ def advance(problem: Problem, run: Run, limits: Limits, until: Any) -> Run:
     def goes_on(run: Run) -> Array:
         return (run.status == RUNNING) & ((run.steps < until) | is_due(run))
 
-    return lax.while_loop(goes_on, stretch, run)
+    return _no_derivative(lax.while_loop(goes_on, stretch, run))
 
 
 def result(run: Run) -> Result:
     best = run.best
     return Result(
-        *_no_derivative(best[:4]),
+        *best[:4],
         steps=run.steps,
         status=run.status,
         success=run.success,

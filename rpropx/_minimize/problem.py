@@ -14,6 +14,8 @@ from rpropx import _bounds
 from rpropx._leaves import Layout, PyTree, trainable_zeros
 from rpropx._vectors import max_abs
 
+_TRACED = (float, complex, np.ndarray, np.generic, Array)
+
 
 class Point(NamedTuple):
     """An evaluated point. `grad_norm` is the largest magnitude in the projected gradient."""
@@ -48,8 +50,8 @@ class Problem:
 
     def tree_flatten(self) -> tuple[list[Any], Hashable]:
         leaves, treedef = jax.tree.flatten(list(vars(self).values()))
-        traced = [x if _is_data(x) else None for x in leaves]
-        return traced, (treedef, tuple(None if _is_data(x) else _hashable(x) for x in leaves))
+        fixed = tuple(None if isinstance(x, _TRACED) else _hashable(x) for x in leaves)
+        return [None if y else x for x, y in zip(leaves, fixed)], (treedef, fixed)
 
     @classmethod
     def tree_unflatten(cls, static: Any, traced: list[Any]) -> "Problem":
@@ -112,10 +114,6 @@ class Problem:
         )
         updates = optax.tree.cast_like(updates, point.params)
         return self.project(optax.apply_updates(point.params, updates)), opt_state
-
-
-def _is_data(leaf: Any) -> bool:
-    return isinstance(leaf, Array | np.ndarray | np.generic | float | complex)
 
 
 def _hashable(leaf: Any) -> tuple[type, Any]:
