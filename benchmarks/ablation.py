@@ -1,6 +1,6 @@
 """What each part of `accelerated_rprop` is worth, on the tuning problems.
 
-Each figure is the best peer's evaluations over the variant's, as a geometric mean. A miss is charged
+Each figure is the best peer's evaluations over the variant's, as a geometric mean. A miss costs
 twice the budget, which makes the mean jump when a run finds another local minimum, so the median
 stands beside it. Run: python benchmarks/ablation.py
 """

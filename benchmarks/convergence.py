@@ -1,6 +1,6 @@
 """Race `accelerated_rprop`, at its defaults, against the best peer on each problem.
 
-The peers are six Adams, `optax.lbfgs` and `optax.rprop`: see race.py. Each figure is the best peer's
+The peers are six Adams, `optax.lbfgs` and `optax.rprop`: see race.py. A figure is the best peer's
 cost to reach the target over the contender's, so above 1 is a win. Compile time is left out.
 Run: python benchmarks/convergence.py [problem ...] [--plot docs/images/profile.png]
 """

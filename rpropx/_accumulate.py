@@ -76,7 +76,7 @@ def accumulate(
         weight = cast(weight, state.total_weight.dtype)
         total = state.total_weight + weight
 
-        def add(mean: Array | None, x: Any) -> Array | None:
+        def add(mean: Any, x: Any) -> Any:
             if mean is None or x is None:
                 return mean
             share = cast(weight / jnp.where(total > 0, total, 1), mean.dtype)

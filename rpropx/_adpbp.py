@@ -15,7 +15,7 @@ from rpropx import _bounds, _checks, _step_size
 from rpropx._bounds import Bounds
 from rpropx._leaves import Layout, PyTree, cast
 from rpropx._step_size import Adaptation, compare_signs, longest_step
-from rpropx._transform import Optimizer, Part, Rule, map_parts, no_value_yet, read_value, static
+from rpropx._transform import STATIC, Optimizer, Part, Rule, map_parts, no_value_yet, read_value
 from rpropx._xla import after, computed_once
 
 
@@ -48,7 +48,7 @@ class AdpBP(Rule):
     adaptation: Adaptation
     momentum: Any
     tolerance: Any
-    steps_after_undo: bool = static()
+    steps_after_undo: bool = dataclasses.field(metadata=STATIC)
 
     def init(self, layout: Layout, sizes: list[Array]) -> AdpBPState:
         return AdpBPState(

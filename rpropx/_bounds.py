@@ -69,14 +69,20 @@ def checked(bounds: Any) -> Bounds | None:
         return jax.tree.map(face, tree)
 
     lower, upper = side(bounds[0], np.inf), side(bounds[1], -np.inf)
-    if jax.tree.structure(lower) == jax.tree.structure(upper):
-        jax.tree.map(_check_order, lower, upper)
+    _check_order(lower, upper)
     return lower, upper
 
 
-def _check_order(lower: Any, upper: Any) -> None:
-    if lower is None or upper is None:
-        return
+def _check_order(lower: PyTree, upper: PyTree) -> None:
+    """Compare the sides wherever they meet. Either may be a prefix of the other."""
+    highs = jax.tree.leaves_with_path(upper)
+    for path, low in jax.tree.leaves_with_path(lower):
+        for other, high in highs:
+            if all(a == b for a, b in zip(path, other)):
+                _check_pair(low, high)
+
+
+def _check_pair(lower: Any, upper: Any) -> None:
     low, high = _checks.concrete("bounds", lower), _checks.concrete("bounds", upper)
     if low is None or high is None:
         return
@@ -96,25 +102,8 @@ def _check_order(lower: Any, upper: Any) -> None:
 
 
 def check_fit(bounds: Bounds | None, params: PyTree) -> None:
-    """Check `bounds` against the parameters' tree, and its sides against each other."""
-    if bounds is None:
-        return
-
-    def pair_up(lower: PyTree, upper: PyTree) -> None:
-        for low in jax.tree.leaves(lower):
-            for high in jax.tree.leaves(upper):
-                _check_order(low, high)
-
-    def descend(lower: PyTree, upper: PyTree) -> None:
-        if any(jax.tree_util.treedef_is_leaf(jax.tree.structure(s)) for s in (lower, upper)):
-            return pair_up(lower, upper)
-        children = (jax.tree.leaves(s, lambda x, s=s: x is not s) for s in (lower, upper))
-        for pair in zip(*children):
-            descend(*pair)
-
-    for side in bounds:
+    for side in bounds or ():
         spread("bounds", side, params)
-    descend(*bounds)
 
 
 def boxes(bounds: Bounds | None, layout: Layout, params: PyTree) -> list[Box]:

@@ -26,7 +26,7 @@ def _require(name: str, value: Any, ok: Callable[[Any], Any], valid: str, fix: s
         raise ValueError(f"`{name}` must be {valid}, but got {value}. {fix}")
     if isinstance(value, jax.Array):
         return jnp.real(value)  # `optax.inject_hyperparams` casts to the parameters' complex dtype.
-    return np.real(array) if np.ndim(value) else float(np.real(value))
+    return np.real(value).astype(float) if np.ndim(value) else float(np.real(value))
 
 
 def number(name: str, value: Any, ok: Callable[[Any], Any], valid: str, fix: str) -> Any:

@@ -21,7 +21,7 @@ from rpropx._packing import (
     unpack,
 )
 from rpropx._step_size import Adaptation
-from rpropx._transform import Part, Rule, map_parts, no_value_yet, read_value, static
+from rpropx._transform import STATIC, Part, Rule, map_parts, no_value_yet, read_value
 from rpropx._xla import computed_once
 
 
@@ -93,8 +93,8 @@ class RpropState(NamedTuple):
 class Elementwise(Rule):
     adaptation: Adaptation
     grad_threshold: Any
-    on_flip: Callable[[Any], Any] = static()
-    negated: bool = static()
+    on_flip: Callable[[Any], Any] = dataclasses.field(metadata=STATIC)
+    negated: bool = dataclasses.field(metadata=STATIC)
 
     needs_params = False
 
@@ -106,6 +106,7 @@ class Elementwise(Rule):
     def step(
         self, layout: Layout, parts: list[Part], state: RpropState, value: Any
     ) -> tuple[list[Array], RpropState]:
+        loss: tuple[Any, ...]
         if self.needs_value:
             value, failed = read_value(value, state.prev_value)
             loss = computed_once(failed, value > state.prev_value)

@@ -66,13 +66,14 @@ class FullBacktracking(Rule):
     ) -> tuple[list[Array], FullBacktrackingState]:
         value, failed = read_value(value, state.accepted_value)
         worse = value > state.accepted_value
-        columns = parts, layout.split(state.packed), layout.split(state.offsets)
+        offsets = layout.split(state.offsets)
+        columns = parts, layout.split(state.packed), offsets
         settings = self.adaptation, self.grad_threshold
 
         def review() -> tuple[Array, Array]:
             repeat = all_of(map(functools.partial(_repeats, *settings), *columns))
             # If the shortest possible step is rejected, the loss itself has changed: accept it.
-            stale = all_of(map(_is_shortest, parts, columns[2]))
+            stale = all_of(map(_is_shortest, parts, offsets)) & ~all_of(x == 0 for x in offsets)
             return ~stale, repeat & ~stale
 
         worse, repeat = lax.cond(worse & ~failed, review, lambda: (worse, jnp.zeros((), bool)))

@@ -19,7 +19,7 @@ def is_none(x: Any) -> bool:
     return x is None
 
 
-def dtype_of(leaf: Any) -> jnp.dtype:
+def dtype_of(leaf: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(
         leaf.dtype if hasattr(leaf, "dtype") else type(leaf), allow_extended_dtype=True
     )
@@ -64,6 +64,7 @@ class Layout:
     """The place of each part in a tree that has `None` at its untrainable leaves."""
 
     def __init__(self, tree: PyTree):
+        self.treedef: Any
         self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf=is_none)
 
     @property

@@ -47,8 +47,8 @@ class MinibatchState(NamedTuple):
         prev_updates: The last update, to take back after a NaN.
         window_origins: The scout at the start of this window.
         remainders: At half-precision leaves, the movement that rounding has held back so far.
-        count: The number of updates.
-        window_start: The count at which this window began.
+        steps: The number of updates.
+        window_start: The number at which this window began.
     """
 
     packed: PyTree
@@ -57,7 +57,7 @@ class MinibatchState(NamedTuple):
     prev_updates: PyTree
     window_origins: PyTree
     remainders: PyTree
-    count: Array
+    steps: Array
     window_start: Array
 
     @property
@@ -87,7 +87,7 @@ class Minibatch(Rule):
         self, layout: Layout, parts: list[Part], state: MinibatchState, value: Any
     ) -> tuple[list[Array], MinibatchState]:
         words, rms, offsets, updates, origins, remainders = map(layout.split, state[:6])
-        count, elapsed = cast((state.count, state.count - state.window_start), jnp.float32)
+        count, elapsed = cast((state.steps, state.steps - state.window_start), jnp.float32)
         due = (elapsed >= _FIRST_WINDOW + _WINDOW_GROWTH * count) | (count == 0)
 
         close = functools.partial(_close_window, elapsed)
@@ -99,8 +99,8 @@ class Minibatch(Rule):
         step = functools.partial(_step, count + 1)
         moves, *new = map_parts(step, 6, parts, words, rms, offsets, updates, remainders)
         trees = map(layout.join, [*new[:4], origins, new[4]])
-        start = jnp.where(due, state.count, state.window_start)
-        return moves, MinibatchState._make([*trees, optax.safe_increment(state.count), start])
+        start = jnp.where(due, state.steps, state.window_start)
+        return moves, MinibatchState._make([*trees, optax.safe_increment(state.steps), start])
 
 
 @jax.jit

@@ -31,17 +31,16 @@ class Part(NamedTuple):
         return jnp.where(jnp.abs(grad) < _leaves.cast(threshold, grad.dtype), 0, grad)
 
 
-def static() -> Any:
-    """Marks a field of a rule that selects code, as opposed to a number that may be traced."""
-    return dataclasses.field(metadata={"static": True})
+# Marks a field of a rule that selects code, as opposed to a number that may be traced.
+STATIC = {"static": True}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rule:
     """An algorithm and its settings. As a pytree, it compiles once for all their values."""
 
-    name: str = static()
-    needs_value: bool = static()
+    name: str = dataclasses.field(metadata=STATIC)
+    needs_value: bool = dataclasses.field(metadata=STATIC)
     learning_rate: PyTree
     bounds: Bounds | None
 

@@ -155,7 +155,7 @@ def _contours(ax: "Axes", fun: Callable[[Any], Any], params: Any, xlim: Any, yli
         parts = [piece.reshape(x.shape).astype(x.dtype) for piece, x in zip(pieces, layout.parts)]
         return fun(layout.join(parts, others=params))
 
-    x, y = np.meshgrid(np.linspace(*xlim, 150), np.linspace(*ylim, 150))
+    x, y = np.meshgrid(*(np.linspace(low, high, 150) for low, high in (xlim, ylim)))
     z = np.asarray(jax.lax.map(loss, np.c_[x.ravel(), y.ravel()], batch_size=150), float)
     z = np.ma.masked_invalid(z).reshape(x.shape)
     # Levels at quantiles show a valley's floor as well as its walls.

@@ -45,7 +45,9 @@ def compilations():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_executables():
-    """Thousands of live executables would exhaust the process's memory maps."""
+def _compiler(request):
+    """Modules that test plumbing, not arithmetic, set `QUICK_COMPILE` to skip LLVM's optimizer."""
+    jax.config.update("jax_disable_most_optimizations", hasattr(request.module, "QUICK_COMPILE"))
     yield
+    # Thousands of live executables would exhaust the process's memory maps.
     jax.clear_caches()

@@ -11,6 +11,7 @@ from support import bowl, each, is_finite, start, stepper, train
 
 import rpropx
 
+QUICK_COMPILE = True
 STEPS = 12
 CLOSE = dict(rtol=2e-3, atol=2e-4)
 
@@ -52,8 +53,8 @@ def test_init_from_shapes(make):
 @each()
 def test_state_is_a_named_tuple_that_hides_nothing_from_optax(make):
     state = make(0.25).init(start())
-    assert not {"value", "grad"} & set(state._fields)
-    assert optax.tree.get(state, "value") is None
+    assert state._fields
+    assert [optax.tree.get(state, name) for name in ("value", "grad", "count")] == [None] * 3
     chex.assert_trees_all_equal(rpropx.step_sizes(state), optax.tree.full_like(start(), 0.25))
 
 

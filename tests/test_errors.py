@@ -9,6 +9,7 @@ from support import ADPBPS, CLASSIC, NEED_VALUE, OPTIMIZERS, RPROPS, each, start
 
 import rpropx
 
+QUICK_COMPILE = True
 BAD = [
     (OPTIMIZERS, "learning_rate", [0, -1, np.inf]),
     (CLASSIC, "eta_plus", [1, 0.5, np.inf]),

@@ -14,6 +14,7 @@ from support import bowl, each, start
 
 import rpropx
 
+QUICK_COMPILE = True
 X = np.float32(np.random.default_rng(0).standard_normal((40, 3)))
 Y = X @ np.float32([[1.0], [-2.0], [0.5]]) + 0.3
 STEPS = 800

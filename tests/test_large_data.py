@@ -10,6 +10,7 @@ from support import each, train
 
 import rpropx
 
+QUICK_COMPILE = True
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((23, 3)), RNG.standard_normal(23) + np.arange(23) / 5
 

@@ -15,6 +15,7 @@ from support import OPTIMIZERS, bowl, each, is_finite, rosenbrock, start
 import rpropx
 from rpropx import Status, minimize
 
+QUICK_COMPILE = True
 OURS = {name: getattr(rpropx, name)() for name in OPTIMIZERS}
 EVERY = OURS | {
     "chain": optax.chain(optax.clip(10), rpropx.irprop_plus()),

@@ -11,6 +11,8 @@ import pytest
 import rpropx
 from rpropx import plot
 
+QUICK_COMPILE = True
+
 
 def loss(p):
     return p["x"] ** 2 + 3 * p["y"] ** 2

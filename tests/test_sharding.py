@@ -13,6 +13,7 @@ from support import OPTIMIZERS, each
 
 import rpropx
 
+QUICK_COMPILE = True
 SPECS = {
     "w": PartitionSpec("x", "y"),
     "b": PartitionSpec(("x", "y")),

@@ -9,6 +9,7 @@ from support import NEED_VALUE, OPTIMIZERS, bowl, each, start, train
 
 import rpropx
 
+QUICK_COMPILE = True
 CLOSE = dict(rtol=2e-3, atol=2e-4)
 WRAPPERS = {
     "chain": lambda make: optax.chain(optax.identity(), make(0.1)),

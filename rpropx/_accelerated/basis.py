@@ -41,7 +41,8 @@ class Basis(NamedTuple):
     def directions(self) -> Array:
         if self.partners is None:
             return self.vectors
-        return jnp.eye(*self.vectors.shape, dtype=self.vectors.dtype) - self.vectors
+        length, rank = self.vectors.shape
+        return jnp.eye(length, rank, dtype=self.vectors.dtype) - self.vectors
 
     def into(self, x: Array, axis: int) -> Array:
         """Qᵀx along `axis`."""

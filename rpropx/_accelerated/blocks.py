@@ -19,7 +19,7 @@ _LEADING = 16  # A longer one learns at most this many leading directions.
 
 
 class Blocks:
-    """Parts regrouped into blocks of one dtype: each large part alone, and the small ones joined."""
+    """Parts regrouped into blocks of one dtype: each large one alone, the small ones joined."""
 
     def __init__(self, parts: list[Any]):
         self.shapes = [part.shape for part in parts]
@@ -47,7 +47,7 @@ class Blocks:
         ]
 
     def ranks(self, block: Array) -> list[int]:
-        """The number of directions to learn on each axis. Memory stays linear in the block's size."""
+        """How many directions each axis learns. Memory stays linear in the block's size."""
         if block.ndim == 1 and 2 * block.size > self.total:
             return [min(block.size, _SMALL_PROBLEM**2 // block.size) if block.size > 1 else 0]
         return [

@@ -39,11 +39,11 @@ class Model(NamedTuple):
     """The model of the loss.
 
     Attributes:
-        grad: The gradient at the accepted point, in units of `grad_unit`.
+        gradient: The gradient at the accepted point, in units of `grad_unit`.
         log_gain: The logarithm of the factor that fits the preconditioners to the last pairs.
     """
 
-    grad: list[Array]
+    gradient: list[Array]
     grad_unit: Array
     preconditioners: list[Preconditioner]
     log_gain: Array
@@ -53,7 +53,7 @@ class Model(NamedTuple):
     def start(cls, sizes: list[Array], blocks: Blocks, memory: int, design: Design) -> "Model":
         sizes = [jnp.maximum(x, 1 / _SIZE_RANGE) for x in sizes]
         return cls(
-            grad=[*map(jnp.zeros_like, sizes)],
+            gradient=[*map(jnp.zeros_like, sizes)],
             grad_unit=jnp.ones((), blocks.dtype),
             preconditioners=[
                 Preconditioner.start(x, blocks.ranks(x), design.square_prior) for x in sizes
@@ -75,7 +75,7 @@ class Model(NamedTuple):
         def change(new: Array, old: Array) -> Array:
             return new * (trial.grad_unit / unit) - old * (self.grad_unit / unit)
 
-        y = [*map(change, trial.grad, self.grad)]
+        y = [*map(change, trial.grad, self.gradient)]
         if trial.free is not None:  # A coordinate that a bound holds is not part of the problem.
             y = [jnp.where((s == 0) & ~m, 0, d) for s, m, d in zip(trial.step, trial.free, y)]
         memory, curvature = self.memory.pushed(
@@ -95,7 +95,7 @@ class Model(NamedTuple):
         ]
 
         # The gain s·y / y·Py makes the preconditioner P fit the new pair, as in L-BFGS.
-        squares = [change(g, p.grad) ** 2 for g, p in zip(turned, old)]
+        squares = [change(g, p.gradient) ** 2 for g, p in zip(turned, old)]
         spread = dot([p.diagonal(design.damping) for p in new], squares)
         curved = (curvature > 0) & (spread > jnp.finfo(spread.dtype).tiny)
         fit = (
@@ -105,7 +105,9 @@ class Model(NamedTuple):
         )
         smoothed = fit + jnp.where(self.memory.is_empty, 0, design.gain_decay) * (log_gain - fit)
         return Model(
-            grad=[jnp.where(trial.accepted, g, kept) for g, kept in zip(trial.grad, self.grad)],
+            gradient=[
+                jnp.where(trial.accepted, g, kept) for g, kept in zip(trial.grad, self.gradient)
+            ],
             grad_unit=jnp.where(trial.accepted, trial.grad_unit, self.grad_unit),
             preconditioners=new,
             log_gain=jnp.where(curved, smoothed, log_gain),
@@ -119,9 +121,9 @@ class Model(NamedTuple):
         weights = lax.rsqrt(sum(jnp.sum(d**2, range(1, d.ndim)) for d in differences) + 1e-30)
         new = [
             p.refreshed(d, weights, g, design.covariance_decay)
-            for p, d, g in zip(self.preconditioners, differences, masked(free, self.grad))
+            for p, d, g in zip(self.preconditioners, differences, masked(free, self.gradient))
         ]
-        live = [(p.grad != 0).astype(weights.dtype) for p in new]
+        live = [(p.gradient != 0).astype(weights.dtype) for p in new]
         mean = dot(live, [jnp.log(p.sizes) for p in new]) / jnp.maximum(dot(live, live), 1)
         sizes = [jnp.clip(p.sizes * jnp.exp(-mean), 1 / _SIZE_RANGE, _SIZE_RANGE) for p in new]
         return [p._replace(sizes=x) for p, x in zip(new, sizes)], self.log_gain + mean
@@ -136,7 +138,7 @@ class Model(NamedTuple):
             pairs = zip(self.preconditioners, masked(free, vector))
             return masked(free, [p.times(x, gain, design.damping) for p, x in pairs])
 
-        direction, slopes = self.memory.apply(masked(free, self.grad), precondition, log_ratio)
+        direction, slopes = self.memory.apply(masked(free, self.gradient), precondition, log_ratio)
         return [jnp.where(jnp.isfinite(d), d, 0) for d in masked(free, direction)], slopes
 
 

@@ -18,13 +18,13 @@ class Preconditioner(NamedTuple):
         bases: One per axis, or `None` where the axis has none.
         sizes: Rprop's step sizes. Only their ratios matter.
         squares: The running mean of the squared gradient.
-        grad: The gradient at the accepted point. Every gradient is divided by its largest entry.
+        gradient: The gradient at the accepted point, in units of its largest entry.
     """
 
     bases: tuple[Basis | None, ...]
     sizes: Array
     squares: Array
-    grad: Array
+    gradient: Array
 
     @classmethod
     def start(cls, sizes: Array, ranks: list[int], prior: Any) -> "Preconditioner":
@@ -43,11 +43,11 @@ class Preconditioner(NamedTuple):
         self, grad: Array, finite: Array, accepted: Array, adapt: Adaptation, decay: Any
     ) -> "Preconditioner":
         """Apply the sign rule to a new gradient, given in the learned basis."""
-        agree, flip = compare_signs(grad, self.grad)
+        agree, flip = compare_signs(grad, self.gradient)
         return self._replace(
             sizes=adapt(self.sizes, agree & finite, flip & finite),
             squares=self.squares + jnp.where(finite, 1 - decay, 0) * (grad**2 - self.squares),
-            grad=jnp.where(accepted, grad, self.grad),
+            gradient=jnp.where(accepted, grad, self.gradient),
         )
 
     def diagonal(self, damping: Any) -> Array:
@@ -67,4 +67,4 @@ class Preconditioner(NamedTuple):
                 bases[axis] = new = old.refreshed(differences, weights, axis, decay)
                 logs, squares = new.inherit(old, logs, axis), new.inherit(old, squares, axis)
         turned = Preconditioner(tuple(bases), jnp.exp(logs), jnp.maximum(squares, 0), grad)
-        return turned._replace(grad=turned.per_axis(Basis.into, grad))
+        return turned._replace(gradient=turned.per_axis(Basis.into, grad))

@@ -16,7 +16,7 @@ from rpropx._accelerated.state import AcceleratedState
 from rpropx._leaves import Layout, cast, widen
 from rpropx._sharding import compiler_sharded
 from rpropx._step_size import longest_step
-from rpropx._transform import Part, Rule, no_value_yet, read_value, static
+from rpropx._transform import STATIC, Part, Rule, no_value_yet, read_value
 from rpropx._vectors import max_abs
 
 _MAX_REJECTIONS = 20  # If so many ever shorter trials are worse, the loss itself has changed.
@@ -26,7 +26,7 @@ _LARGEST = 1e6  # in the model's units, where 1 is the largest entry that matter
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Accelerated(Rule):
-    memory: int = static()
+    memory: int = dataclasses.field(metadata=STATIC)
     variant: Design | None = None  # Without one the constants are compiled in, and not passed.
 
     @property
@@ -46,7 +46,7 @@ class Accelerated(Rule):
             model=model,
             accepted_value=no_value_yet(),
             length=length,
-            count=jnp.zeros((), jnp.int32),
+            evaluations=jnp.zeros((), jnp.int32),
             next_refresh=cast(self.design.first_refresh, jnp.int32),
             rejections=jnp.zeros((), jnp.int32),
         )
@@ -72,8 +72,8 @@ def _step(
     xs = [part.param.astype(origin.dtype) for part, origin in zip(parts, origins)]
 
     trial, value, rise = _judge(blocks, parts, xs, origins, state, value)
-    free = _free(blocks, parts, origins, blocks.scatter(model.grad))
-    refresh = trial.finite & (state.count >= state.next_refresh)
+    free = _free(blocks, parts, origins, blocks.scatter(model.gradient))
+    refresh = trial.finite & (state.evaluations >= state.next_refresh)
     model, curved = model.learned(trial, free, refresh, design)
     origins = optax.tree.where(trial.accepted | ~trial.has_origin, xs, origins)
     free = optax.tree.where(trial.accepted, trial.free, free)
@@ -88,7 +88,7 @@ def _step(
     length = jnp.clip(length, tiny, min(longest_step(part.param.dtype) for part in parts))
     steps = blocks.scatter([-length * (d * (1 / jnp.maximum(natural, tiny))) for d in direction])
 
-    wait = design.wait_share * cast(state.count, blocks.dtype)
+    wait = design.wait_share * cast(state.evaluations, blocks.dtype)
     wait = cast(jnp.clip(wait, 1, design.longest_wait), jnp.int32)
     moves = [(origin - x) + step.astype(x.dtype) for origin, x, step in zip(origins, xs, steps)]
     return moves, AcceleratedState(
@@ -96,8 +96,10 @@ def _step(
         model=model,
         accepted_value=jnp.where(trial.accepted, value, state.accepted_value),
         length=length,
-        count=jnp.where(trial.finite, optax.safe_increment(state.count), state.count),
-        next_refresh=jnp.where(refresh, state.count + wait, state.next_refresh),
+        evaluations=jnp.where(
+            trial.finite, optax.safe_increment(state.evaluations), state.evaluations
+        ),
+        next_refresh=jnp.where(refresh, state.evaluations + wait, state.next_refresh),
         rejections=jnp.where(
             trial.accepted | ~trial.has_origin, 0, optax.safe_increment(state.rejections)
         ),
@@ -134,11 +136,11 @@ def _judge(
     trial = Trial(
         step=[_bounded(d * (1 / state.length)) for d in step],
         length=state.length,
-        grad=optax.tree.where(finite, grad, state.model.grad),
+        grad=optax.tree.where(finite, grad, state.model.gradient),
         grad_unit=unit,
         free=free,
         finite=finite,
-        has_origin=state.count > 0,
+        has_origin=state.evaluations > 0,
         accepted=finite & (no_worse | (state.rejections >= _MAX_REJECTIONS)),
     )
     return trial, value, 2 * cast(half_rise, blocks.dtype)

@@ -1,6 +1,6 @@
 """The limited-memory BFGS update in compact form (Byrd, Nocedal and Schnabel, 1994).
 
-A pair is a step s and the change y of the gradient over it. Both are stored at about unit size, with
+A pair is a step s and the change y of the gradient over it. Both are stored near unit size, with
 their ratio as a logarithm, so that no product overflows at any scale of loss or parameters. Pairs
 sit in a ring, and the inverse of the triangular matrix R of the products sᵢ·yⱼ is updated in place
 of R, so a step needs no solve and moves no history.

@@ -21,8 +21,8 @@ class AcceleratedState(NamedTuple):
         model: The gradient there, the bases, the step sizes in them, and the secant pairs.
         accepted_value: The loss at `origins`.
         length: The largest entry of the last trial step.
-        count: The number of finite evaluations so far.
-        next_refresh: The count at which the bases are next refreshed.
+        evaluations: The number of finite evaluations so far.
+        next_refresh: The number at which the bases are next refreshed.
         rejections: The number of trials rejected since the last accepted one.
     """
 
@@ -30,7 +30,7 @@ class AcceleratedState(NamedTuple):
     model: Any
     accepted_value: Array
     length: Array
-    count: Array
+    evaluations: Array
     next_refresh: Array
     rejections: Array
 
@@ -41,7 +41,7 @@ class AcceleratedState(NamedTuple):
     @property
     def step_sizes(self) -> PyTree:
         """The step sizes averaged onto the parameters' axes, with the largest equal to `length`."""
-        if self.count.ndim:  # states stacked by `vmap` or `scan`
+        if self.evaluations.ndim:  # states stacked by `vmap` or `scan`
             return jax.vmap(lambda state: state.step_sizes)(self)
         layout = Layout(self.origins)
         origins = layout.split(self.origins)

@@ -78,8 +78,10 @@ def start(problem: Problem, x0: PyTree, state: RunState | None, history_steps: i
         best = optax.tree.where(_is_better(current, best), current, best)
         opt_state, reach = state.opt_state, state.reach
     zero = jnp.zeros((), jnp.int32)
+    current, best = _no_derivative((current, best))
     run = Run(
-        *_no_derivative((current, best)),
+        current=current,
+        best=best,
         opt_state=_strongly_typed(opt_state),
         reach=_extend_reach(problem, reach, best),
         start_size=max_abs(problem.parts(best.params)[1]),
@@ -127,7 +129,10 @@ def advance(problem: Problem, run: Run, limits: Limits, until: Any) -> Run:
 def result(run: Run) -> Result:
     best = run.best
     return Result(
-        *best[:4],
+        params=best.params,
+        value=best.value,
+        grad=best.grad,
+        aux=best.aux,
         steps=run.steps,
         status=run.status,
         success=run.success,
