@@ -75,11 +75,15 @@ def checked(bounds: Any) -> Bounds | None:
 
 def _check_order(lower: PyTree, upper: PyTree) -> None:
     """Compare the sides wherever they meet. Either may be a prefix of the other."""
-    highs = jax.tree.leaves_with_path(upper)
-    for path, low in jax.tree.leaves_with_path(lower):
-        for other, high in highs:
-            if all(a == b for a, b in zip(path, other)):
-                _check_pair(low, high)
+    lows, highs = (dict(jax.tree.leaves_with_path(side)) for side in (lower, upper))
+
+    def covering(side: dict[Any, Any], path: Any) -> Any:
+        return next((side[path[:n]] for n in range(len(path) + 1) if path[:n] in side), None)
+
+    for path in lows | highs:
+        low, high = covering(lows, path), covering(highs, path)
+        if low is not None and high is not None:
+            _check_pair(low, high)
 
 
 def _check_pair(lower: Any, upper: Any) -> None:
