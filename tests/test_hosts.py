@@ -8,7 +8,7 @@ import numpyro
 import optax
 import optimistix
 import pytest
-from flax import linen, nnx
+from flax import linen
 from flax.training.train_state import TrainState
 from support import bowl, each, start
 
@@ -26,6 +26,8 @@ def error(prediction):
 
 @each()
 def test_flax_nnx(make):
+    from flax import nnx  # Here, so that .ci/versions can leave it out when it lags behind JAX.
+
     model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, make(), wrt=nnx.Param)
 
