@@ -45,9 +45,9 @@ def test_both_equal_the_one_batch_run(make, x64):
     chex.assert_trees_all_close(rpropx.step_sizes(outer), rpropx.step_sizes(state), rtol=1e-4)
 
 
-def test_multisteps_differs_from_the_one_batch_run(x64):
+def test_multisteps_differs_from_the_one_batch_run():
     """Why `accumulate` exists: even with equal chunks, the inner optimizer sees the wrong loss."""
-    optimizer = optax.MultiSteps(rpropx.irprop_plus(), 2, accumulator_dtype=float)
+    optimizer = optax.MultiSteps(rpropx.irprop_plus(), 2)
     state = optimizer.init(jnp.zeros(()))
     for value in (1.0, 3.0):
         state = optimizer.update(jnp.ones(()), state, jnp.zeros(()), value=value)[1]
