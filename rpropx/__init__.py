@@ -3,17 +3,10 @@
 from rpropx import plot
 from rpropx._accelerated.api import accelerated_rprop
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._accumulate import AccumulateState, accumulate
-from rpropx._adpbp import AdpBPState, adpbp90a, adpbp90b
-from rpropx._chunked import chunked
-from rpropx._elementwise import RpropState
-from rpropx._full import FullBacktrackingState
-from rpropx._inspect import step_sizes
-from rpropx._minibatch import MinibatchState, minibatch_rprop
-from rpropx._minimize.api import minimize
-from rpropx._minimize.history import History
-from rpropx._minimize.result import Result, RunState, Status
-from rpropx._rprop import (
+from rpropx._classic.adpbp import AdpBPState, adpbp90a, adpbp90b
+from rpropx._classic.elementwise import RpropState
+from rpropx._classic.full_backtracking import FullBacktrackingState
+from rpropx._classic.rprop import (
     irprop_minus,
     irprop_plus,
     irprop_plus_full,
@@ -22,7 +15,14 @@ from rpropx._rprop import (
     scale_by_irprop_minus,
     scale_by_rprop_minus,
 )
-from rpropx._with_value import with_value
+from rpropx._inspect import step_sizes
+from rpropx._minibatch.rule import MinibatchState, minibatch_rprop
+from rpropx._minimize.api import minimize
+from rpropx._minimize.history import History
+from rpropx._minimize.result import Result, RunState, Status
+from rpropx._wrappers.accumulate import AccumulateState, accumulate
+from rpropx._wrappers.chunked import chunked
+from rpropx._wrappers.with_value import with_value
 
 rprop93 = rprop_plus
 rprop94 = rprop_minus

@@ -6,11 +6,11 @@ import jax
 import optax
 
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._adpbp import AdpBPState
-from rpropx._elementwise import RpropState
-from rpropx._full import FullBacktrackingState
-from rpropx._leaves import PyTree
-from rpropx._minibatch import MinibatchState
+from rpropx._classic.adpbp import AdpBPState
+from rpropx._classic.elementwise import RpropState
+from rpropx._classic.full_backtracking import FullBacktrackingState
+from rpropx._core.leaves import PyTree
+from rpropx._minibatch.rule import MinibatchState
 
 STATES = (RpropState, FullBacktrackingState, AdpBPState, AcceleratedState, MinibatchState)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from rpropx._leaves import Layout, trainable_zeros
+from rpropx._core.leaves import Layout, trainable_zeros
 from rpropx._minimize.history import History, trim
 from rpropx._minimize.result import Result
 

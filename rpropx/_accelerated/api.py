@@ -2,10 +2,11 @@
 
 import optax
 
-from rpropx import _bounds, _checks
 from rpropx._accelerated.rule import Accelerated
-from rpropx._leaves import PyTree
-from rpropx._transform import Optimizer
+from rpropx._core import bounds as _bounds
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import PyTree
+from rpropx._core.rule import Optimizer
 
 
 def accelerated_rprop(

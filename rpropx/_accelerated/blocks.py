@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rpropx._sharding import replicate
+from rpropx._core.sharding import replicate
 
 _SMALL_PROBLEM = 128  # Up to this many coordinates share one full basis, whatever their tree.
 _SHORT_VECTOR = 1024  # Vectors and scalars up to this length are joined into one block.

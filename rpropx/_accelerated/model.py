@@ -14,8 +14,8 @@ from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.design import Design
 from rpropx._accelerated.preconditioner import Preconditioner
 from rpropx._accelerated.secant import Memory
-from rpropx._step_size import Adaptation
-from rpropx._vectors import dot
+from rpropx._core.step_size import Adaptation
+from rpropx._core.vectors import dot
 
 _SIZE_RANGE = 1e12  # Step sizes stay within this factor of their geometric mean.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._accelerated.basis import Basis
-from rpropx._step_size import Adaptation, compare_signs
+from rpropx._core.step_size import Adaptation, compare_signs
 
 
 class Preconditioner(NamedTuple):

@@ -13,11 +13,11 @@ from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.design import Design
 from rpropx._accelerated.model import Mask, Model, Trial, masked
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._leaves import Layout, cast, widen
-from rpropx._sharding import compiler_sharded
-from rpropx._step_size import longest_step
-from rpropx._transform import STATIC, Part, Rule, no_value_yet, read_value
-from rpropx._vectors import max_abs
+from rpropx._core.leaves import Layout, cast, widen
+from rpropx._core.rule import STATIC, Part, Rule, no_value_yet, read_value
+from rpropx._core.sharding import compiler_sharded
+from rpropx._core.step_size import longest_step
+from rpropx._core.vectors import max_abs
 
 _MAX_REJECTIONS = 20  # If so many ever shorter trials are worse, the loss itself has changed.
 _LARGEST = 1e6  # in the model's units, where 1 is the largest entry that matters

@@ -7,10 +7,10 @@ from jax import Array
 
 from rpropx._accelerated.basis import Basis
 from rpropx._accelerated.blocks import Blocks
-from rpropx._leaves import Layout, PyTree
-from rpropx._sharding import compiler_sharded
-from rpropx._vectors import max_abs
-from rpropx._xla import after
+from rpropx._core.leaves import Layout, PyTree
+from rpropx._core.sharding import compiler_sharded
+from rpropx._core.vectors import max_abs
+from rpropx._core.xla import after
 
 
 class AcceleratedState(NamedTuple):

@@ -10,14 +10,15 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from rpropx import _bounds, _checks
 from rpropx._accelerated.api import accelerated_rprop
-from rpropx._leaves import PyTree
+from rpropx._core import bounds as _bounds
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import PyTree
+from rpropx._core.rule import Optimizer
 from rpropx._minimize import drive, loop
 from rpropx._minimize.history import trim
 from rpropx._minimize.problem import Problem
 from rpropx._minimize.result import Result, RunState
-from rpropx._transform import Optimizer
 
 
 def minimize(

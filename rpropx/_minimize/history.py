@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rpropx._core.leaves import Layout, PyTree
+from rpropx._core.sharding import replicated
 from rpropx._inspect import find_states
-from rpropx._leaves import Layout, PyTree
-from rpropx._sharding import replicated
 
 SAMPLE_SIZE = 64
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from rpropx._leaves import Layout, PyTree, cast, widen
+from rpropx._core.leaves import Layout, PyTree, cast, widen
+from rpropx._core.vectors import all_of, max_abs
 from rpropx._minimize import history
 from rpropx._minimize.problem import Point, Problem
 from rpropx._minimize.result import Result, RunState, Status
 from rpropx._minimize.stationary import is_stationary
-from rpropx._vectors import all_of, max_abs
 
 RUNNING = -1
 _CHECK_EVERY = 20  # steps without progress between tests for a stationary point

@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from jax import Array
 
-from rpropx import _bounds
-from rpropx._leaves import Layout, PyTree, trainable_zeros
-from rpropx._vectors import max_abs
+from rpropx._core import bounds as _bounds
+from rpropx._core.leaves import Layout, PyTree, trainable_zeros
+from rpropx._core.vectors import max_abs
 
 _TRACED = (float, complex, np.ndarray, np.generic, Array)
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from rpropx._leaves import PyTree
+from rpropx._core.leaves import PyTree
 from rpropx._minimize.history import History
 
 

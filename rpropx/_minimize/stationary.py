@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from rpropx._leaves import cast, widen
+from rpropx._core.leaves import cast, widen
+from rpropx._core.step_size import resolution
+from rpropx._core.vectors import dot, max_abs, scaled
 from rpropx._minimize.problem import Point, Problem
-from rpropx._step_size import resolution
-from rpropx._vectors import dot, max_abs, scaled
 
 _WALK, _STEEPER = 16, 8
 _NOISE_MARGIN = 8

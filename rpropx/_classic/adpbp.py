@@ -11,12 +11,14 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from rpropx import _bounds, _checks, _step_size
-from rpropx._bounds import Bounds
-from rpropx._leaves import Layout, PyTree, cast
-from rpropx._step_size import Adaptation, compare_signs, longest_step
-from rpropx._transform import STATIC, Optimizer, Part, Rule, map_parts, no_value_yet, read_value
-from rpropx._xla import after, computed_once
+from rpropx._core import bounds as _bounds
+from rpropx._core import checks as _checks
+from rpropx._core import step_size as _step_size
+from rpropx._core.bounds import Bounds
+from rpropx._core.leaves import Layout, PyTree, cast
+from rpropx._core.rule import STATIC, Optimizer, Part, Rule, map_parts, no_value_yet, read_value
+from rpropx._core.step_size import Adaptation, compare_signs, longest_step
+from rpropx._core.xla import after, computed_once
 
 
 class AdpBPState(NamedTuple):

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rpropx import _checks
-from rpropx._leaves import cast, widen, working_dtype
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import cast, widen, working_dtype
 
 
 class Adaptation(NamedTuple):

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._leaves import Layout, PyTree, by_parts
-from rpropx._packing import (
+from rpropx._core.leaves import Layout, PyTree, by_parts
+from rpropx._core.packing import (
     BACKTRACKED,
     RESTED,
     RETREATED,
@@ -20,9 +20,9 @@ from rpropx._packing import (
     pack,
     unpack,
 )
-from rpropx._step_size import Adaptation
-from rpropx._transform import STATIC, Part, Rule, map_parts, no_value_yet, read_value
-from rpropx._xla import computed_once
+from rpropx._core.rule import STATIC, Part, Rule, map_parts, no_value_yet, read_value
+from rpropx._core.step_size import Adaptation
+from rpropx._core.xla import computed_once
 
 
 def keep_stepping(loss_rose: Any) -> Any:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rpropx._leaves import Layout, PyTree, by_parts
-from rpropx._packing import RESTED, STEPPED, Move, pack, unpack
-from rpropx._step_size import Adaptation, automatic_floor, compare_signs
-from rpropx._transform import Part, Rule, map_parts, no_value_yet, read_value
-from rpropx._vectors import all_of
-from rpropx._xla import after, computed_once
+from rpropx._core.leaves import Layout, PyTree, by_parts
+from rpropx._core.packing import RESTED, STEPPED, Move, pack, unpack
+from rpropx._core.rule import Part, Rule, map_parts, no_value_yet, read_value
+from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs
+from rpropx._core.vectors import all_of
+from rpropx._core.xla import after, computed_once
 
 
 class FullBacktrackingState(NamedTuple):

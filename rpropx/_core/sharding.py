@@ -7,7 +7,7 @@ import jax
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from rpropx._leaves import PyTree
+from rpropx._core.leaves import PyTree
 
 
 def replicated(like: Array) -> Any:

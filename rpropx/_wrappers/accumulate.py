@@ -9,8 +9,8 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rpropx import _checks
-from rpropx._leaves import PyTree, cast, is_none, trainable_zeros, widen
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import PyTree, cast, is_none, trainable_zeros, widen
 
 
 class AccumulateState(NamedTuple):

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._leaves import widen
+from rpropx._core.leaves import widen
 
 
 def _stacked(scalars: Iterable[Array]) -> Array:

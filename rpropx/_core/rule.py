@@ -10,10 +10,12 @@ import optax
 from jax import Array
 from jax.tree_util import Partial
 
-from rpropx import _bounds, _checks, _leaves
-from rpropx._bounds import Bounds, Box
-from rpropx._leaves import Layout, PyTree
-from rpropx._step_size import longest_step
+from rpropx._core import bounds as _bounds
+from rpropx._core import checks as _checks
+from rpropx._core import leaves as _leaves
+from rpropx._core.bounds import Bounds, Box
+from rpropx._core.leaves import Layout, PyTree
+from rpropx._core.step_size import longest_step
 
 
 class Part(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rpropx._leaves import PyTree
+from rpropx._core.leaves import PyTree
 
 
 def concrete(name: str, value: Any) -> np.ndarray | None:

@@ -5,8 +5,8 @@ from typing import Any
 
 import optax
 
-from rpropx import _checks
-from rpropx._leaves import PyTree
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import PyTree
 
 
 def with_value(

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rpropx import _checks
-from rpropx._leaves import Layout, PyTree, spread, widen, working_dtype
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import Layout, PyTree, spread, widen, working_dtype
 
 Bounds = tuple[PyTree, PyTree]
 

@@ -6,12 +6,20 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from rpropx import _bounds, _checks, _step_size
-from rpropx._bounds import Bounds
-from rpropx._elementwise import Elementwise, backtrack, backtrack_if_worse, keep_stepping, rest
-from rpropx._full import FullBacktracking
-from rpropx._leaves import PyTree
-from rpropx._transform import Optimizer
+from rpropx._classic.elementwise import (
+    Elementwise,
+    backtrack,
+    backtrack_if_worse,
+    keep_stepping,
+    rest,
+)
+from rpropx._classic.full_backtracking import FullBacktracking
+from rpropx._core import bounds as _bounds
+from rpropx._core import checks as _checks
+from rpropx._core import step_size as _step_size
+from rpropx._core.bounds import Bounds
+from rpropx._core.leaves import PyTree
+from rpropx._core.rule import Optimizer
 
 
 def rprop_minus(

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from rpropx import _checks
-from rpropx._leaves import PyTree, widen
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import PyTree, widen
 
 
 def chunked(fun: Callable[..., Any], chunk_size: int) -> Callable[..., Array]:

@@ -15,12 +15,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from rpropx import _bounds, _checks
-from rpropx._leaves import Layout, PyTree, by_parts, cast, widen
-from rpropx._packing import BACKTRACKED, RESTED, RETREATED, STEPPED, Move, pack, unpack
-from rpropx._step_size import Adaptation, automatic_floor, compare_signs, longest_step
-from rpropx._transform import Optimizer, Part, Rule, map_parts
-from rpropx._xla import after
+from rpropx._core import bounds as _bounds
+from rpropx._core import checks as _checks
+from rpropx._core.leaves import Layout, PyTree, by_parts, cast, widen
+from rpropx._core.packing import BACKTRACKED, RESTED, RETREATED, STEPPED, Move, pack, unpack
+from rpropx._core.rule import Optimizer, Part, Rule, map_parts
+from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs, longest_step
+from rpropx._core.xla import after
 
 _OUTLIER = 10  # A gradient counts for at most this many times the root mean square before it.
 _ETA_MINUS, _ETA_PLUS = 0.75, 1.3

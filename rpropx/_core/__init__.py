@@ -1,0 +1,1 @@
+"""What every rule stands on: the sign rule, leaves, bounds and checks."""

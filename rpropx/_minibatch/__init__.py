@@ -1,0 +1,1 @@
+"""`minibatch_rprop`."""

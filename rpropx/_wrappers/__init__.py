@@ -1,0 +1,1 @@
+"""Helpers that wrap an optimizer or a loss."""
