@@ -3,14 +3,14 @@
 import optax
 
 from rpropx._accelerated.rule import Accelerated
-from rpropx._core import bounds as _bounds
-from rpropx._core import checks as _checks
+from rpropx._core import checks
+from rpropx._core.bounds import Bounds, check_bounds
 from rpropx._core.leaves import PyTree
-from rpropx._core.rule import Optimizer
+from rpropx._core.optimizer import Optimizer
 
 
 def accelerated_rprop(
-    learning_rate: PyTree = 0.01, *, memory: int | None = None, bounds: _bounds.Bounds | None = None
+    learning_rate: PyTree = 0.01, *, memory: int | None = None, bounds: Bounds | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Rprop in a learned basis, with a secant correction. Needs `params` and the loss as `value=`.
 
@@ -45,6 +45,11 @@ def accelerated_rprop(
     References:
         docs/accelerated.md has the algorithm, what it borrows, and where it loses.
     """
-    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds)
-    memory = _checks.count("memory", 5 if memory is None else memory, 1)
-    return Optimizer.of(Accelerated("accelerated_rprop", True, *settings, memory=memory))
+    rule = Accelerated(
+        name="accelerated_rprop",
+        needs_value=True,
+        learning_rate=checks.learning_rate(learning_rate),
+        bounds=check_bounds(bounds),
+        memory=checks.count("memory", 5 if memory is None else memory, at_least=1),
+    )
+    return Optimizer.of(rule)

@@ -45,7 +45,7 @@ class Preconditioner(NamedTuple):
         """Apply the sign rule to a new gradient, given in the learned basis."""
         agree, flip = compare_signs(grad, self.gradient)
         return self._replace(
-            sizes=adapt(self.sizes, agree & finite, flip & finite),
+            sizes=adapt(self.sizes, grow=agree & finite, shrink=flip & finite),
             squares=self.squares + jnp.where(finite, 1 - decay, 0) * (grad**2 - self.squares),
             gradient=jnp.where(accepted, grad, self.gradient),
         )

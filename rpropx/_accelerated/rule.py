@@ -13,8 +13,10 @@ from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.design import Design
 from rpropx._accelerated.model import Mask, Model, Trial, masked
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._core.leaves import Layout, cast, widen
-from rpropx._core.rule import STATIC, Part, Rule, no_value_yet, read_value
+from rpropx._core.leaves import Layout
+from rpropx._core.loss import no_value_yet, read_value
+from rpropx._core.precision import cast, widen
+from rpropx._core.rule import STATIC, Part, Rule
 from rpropx._core.sharding import compiler_sharded
 from rpropx._core.step_size import longest_step
 from rpropx._core.vectors import max_abs
@@ -24,7 +26,7 @@ _LARGEST = 1e6  # in the model's units, where 1 is the largest entry that matter
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Accelerated(Rule):
     memory: int = dataclasses.field(metadata=STATIC)
     variant: Design | None = None  # Without one the constants are compiled in, and not passed.
@@ -50,6 +52,9 @@ class Accelerated(Rule):
             next_refresh=cast(self.design.first_refresh, jnp.int32),
             rejections=jnp.zeros((), jnp.int32),
         )
+
+    def layout(self, state: AcceleratedState) -> Layout:
+        return Layout(state.origins)
 
     def step(
         self, layout: Layout, parts: list[Part], state: AcceleratedState, value: Any
@@ -159,7 +164,10 @@ def _radius(trial: Trial, promised: Array, rise: Array, design: Design) -> Array
 def _free(blocks: Blocks, parts: list[Part], points: list[Array], grads: list[Array]) -> Mask:
     if all(part.box.is_open for part in parts):
         return None
-    movable = [part.box.free(x, g) == g for part, x, g in zip(parts, points, map(widen, grads))]
+    movable = [
+        part.box.projected_gradient(x, g) == g
+        for part, x, g in zip(parts, points, map(widen, grads))
+    ]
     return [m > 0 for m in blocks.gather(movable)]
 
 

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from rpropx._core import bounds as _bounds
-from rpropx._core import checks as _checks
-from rpropx._core import step_size as _step_size
-from rpropx._core.bounds import Bounds
-from rpropx._core.leaves import Layout, PyTree, cast
-from rpropx._core.rule import STATIC, Optimizer, Part, Rule, map_parts, no_value_yet, read_value
-from rpropx._core.step_size import Adaptation, compare_signs, longest_step
+from rpropx._core import checks
+from rpropx._core.bounds import Bounds, check_bounds
+from rpropx._core.leaves import Layout, PyTree
+from rpropx._core.loss import no_value_yet, read_value
+from rpropx._core.optimizer import Optimizer
+from rpropx._core.precision import cast
+from rpropx._core.rule import STATIC, Part, Rule, map_parts
+from rpropx._core.step_size import Adaptation, check_adaptation, compare_signs, longest_step
 from rpropx._core.xla import after, computed_once
 
 
@@ -45,7 +45,7 @@ class AdpBPState(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class AdpBP(Rule):
     adaptation: Adaptation
     momentum: Any
@@ -62,6 +62,9 @@ class AdpBP(Rule):
             undid=jnp.zeros((), bool),
             started=jnp.zeros((), bool),
         )
+
+    def layout(self, state: AdpBPState) -> Layout:
+        return Layout(state.step_sizes)
 
     def step(
         self, layout: Layout, parts: list[Part], state: AdpBPState, value: Any
@@ -107,18 +110,24 @@ def _step(
     aimed = origin + descend(origin, rate, velocity) if steps_after_undo else origin
     origin = jnp.where((undo | failed) & started, origin, jnp.where(undid, aimed, x))
 
-    agree, flip = compare_signs(part.box.free(x, grad), prev_grad)
+    agree, flip = compare_signs(part.box.projected_gradient(x, grad), prev_grad)
     # Before a second failure in a row nothing moved, and nothing needs to shrink.
     moved = (prev_grad != 0) | (x != origin) & ~undid
-    rate = adapt(rate, agree & ~failed, jnp.where(failed, moved, flip))
+    rate = adapt(rate, grow=agree & ~failed, shrink=jnp.where(failed, moved, flip))
 
     faster = jnp.clip(grad + cast(momentum, rate.dtype) * velocity, -largest, largest)
-    faster = part.box.free(origin, faster)
+    faster = part.box.projected_gradient(origin, faster)
     velocity = after(faster, origin) if steps_after_undo else jnp.where(undo, velocity, faster)
     velocity = jnp.where(failed, 0, velocity)
     step = descend(origin, rate, velocity)
     move = (origin - x) + (step if steps_after_undo else jnp.where(undo, 0, step))
-    return move, rate, after(jnp.where(failed, 0, part.box.free(x, grad)), rate), velocity, origin
+    return (
+        move,
+        rate,
+        after(jnp.where(failed, 0, part.box.projected_gradient(x, grad)), rate),
+        velocity,
+        origin,
+    )
 
 
 def adpbp90a(
@@ -160,7 +169,7 @@ def adpbp90a(
         Silva and Almeida, "Speeding up backpropagation", Advanced Neural Computers, 1990.
     """
     settings = _checked(learning_rate, eta_minus, eta_plus, momentum, 0.0, bounds)
-    return Optimizer.of(AdpBP("adpbp90a", True, *settings, steps_after_undo=True))
+    return Optimizer.of(AdpBP(name="adpbp90a", needs_value=True, **settings, steps_after_undo=True))
 
 
 def adpbp90b(
@@ -206,18 +215,20 @@ def adpbp90b(
         Networks: EURASIP Workshop, 1990.
     """
     settings = _checked(learning_rate, eta_minus, eta_plus, momentum, tolerance, bounds)
-    return Optimizer.of(AdpBP("adpbp90b", True, *settings, steps_after_undo=False))
+    return Optimizer.of(
+        AdpBP(name="adpbp90b", needs_value=True, **settings, steps_after_undo=False)
+    )
 
 
 def _checked(
     learning_rate: PyTree, eta_minus: Any, eta_plus: Any, momentum: Any, tolerance: Any, bounds: Any
-) -> tuple[PyTree, Bounds | None, Adaptation, Any, Any]:
-    return (
-        _checks.first_steps(learning_rate),
-        _bounds.checked(bounds),
-        _step_size.checked(eta_minus, eta_plus),
-        _checks.number("momentum", momentum, lambda x: 0 <= x < 1, "in [0, 1)", "Try 0.5."),
-        _checks.number(
-            "tolerance", tolerance, lambda x: 0 <= x < np.inf, "finite and at least 0", "Try 1e-4."
+) -> dict[str, Any]:
+    return dict(
+        learning_rate=checks.learning_rate(learning_rate),
+        bounds=check_bounds(bounds),
+        adaptation=check_adaptation(eta_minus=eta_minus, eta_plus=eta_plus),
+        momentum=checks.number(
+            "momentum", momentum, is_valid=lambda x: 0 <= x < 1, must_be="in [0, 1)", fix="Try 0.5."
         ),
+        tolerance=checks.non_negative("tolerance", tolerance, fix="Try 1e-4."),
     )

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._core.leaves import Layout, PyTree, by_parts
+from rpropx._core.loss import no_value_yet, read_value
 from rpropx._core.packing import (
     BACKTRACKED,
     RESTED,
@@ -20,7 +21,7 @@ from rpropx._core.packing import (
     pack,
     unpack,
 )
-from rpropx._core.rule import STATIC, Part, Rule, map_parts, no_value_yet, read_value
+from rpropx._core.rule import STATIC, Part, Rule, map_parts
 from rpropx._core.step_size import Adaptation
 from rpropx._core.xla import computed_once
 
@@ -73,7 +74,7 @@ class RpropState(NamedTuple):
                 self.due_shrink[..., i].reshape(batch + (1,) * (word.ndim - len(batch)))
                 for i in range(2)
             )
-            return Adaptation(eta_minus, 1, floor)(move.size, False, move.shrink_due)
+            return Adaptation(eta_minus, 1, floor)(move.size, shrink=move.shrink_due)
 
         return by_parts(size, self.packed)
 
@@ -89,7 +90,7 @@ class RpropState(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Elementwise(Rule):
     adaptation: Adaptation
     grad_threshold: Any
@@ -102,6 +103,9 @@ class Elementwise(Rule):
         packed = layout.join(pack(Move.at_rest(size)) for size in sizes)
         prev_updates = None if self.bounds is None else jax.tree.map(jnp.zeros_like, packed)
         return RpropState(packed, prev_updates, no_value_yet(), self._due_shrink(float))
+
+    def layout(self, state: RpropState) -> Layout:
+        return Layout(state.packed)
 
     def step(
         self, layout: Layout, parts: list[Part], state: RpropState, value: Any
@@ -139,7 +143,7 @@ def _step(
     prev_update: Array | None,
 ) -> tuple[Array, Array]:
     last = unpack(word)
-    grad = part.box.free(part.param, part.significant_grad(threshold))
+    grad = part.box.projected_gradient(part.param, part.significant_grad(threshold))
     failed = jnp.isnan(grad) if loss_failed is None else jnp.isnan(grad) | loss_failed
     has_sign = (grad != 0) & ~failed
     compared = has_sign & (last.kind == STEPPED)
@@ -150,7 +154,9 @@ def _step(
     kind = jnp.where(failed & moved, RETREATED, kind)
     undo = kind >= BACKTRACKED
 
-    size = adapt(last.size, compared & ~flip, (flip | last.shrink_due) & ~undo, part.param)
+    size = adapt(
+        last.size, grow=compared & ~flip, shrink=(flip | last.shrink_due) & ~undo, param=part.param
+    )
     word = pack(Move(size, jnp.where(undo, ~last.downward, grad > 0), kind))
 
     if prev_update is None:

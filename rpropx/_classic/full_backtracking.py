@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rpropx._core.leaves import Layout, PyTree, by_parts
+from rpropx._core.loss import no_value_yet, read_value
 from rpropx._core.packing import RESTED, STEPPED, Move, pack, unpack
-from rpropx._core.rule import Part, Rule, map_parts, no_value_yet, read_value
+from rpropx._core.rule import Part, Rule, map_parts
 from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs
 from rpropx._core.vectors import all_of
 from rpropx._core.xla import after, computed_once
@@ -45,7 +46,7 @@ class FullBacktrackingState(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FullBacktracking(Rule):
     adaptation: Adaptation
     grad_threshold: Any
@@ -60,6 +61,9 @@ class FullBacktracking(Rule):
             accepted_value=no_value_yet(),
             undid=jnp.zeros((), bool),
         )
+
+    def layout(self, state: FullBacktrackingState) -> Layout:
+        return Layout(state.packed)
 
     def step(
         self, layout: Layout, parts: list[Part], state: FullBacktrackingState, value: Any
@@ -105,7 +109,9 @@ def _is_shortest(part: Part, offset: Array) -> Array:
 def _repeats(adapt: Adaptation, threshold: Any, part: Part, word: Array, offset: Array) -> Array:
     """Whether the step that follows a rejection equals the rejected one."""
     accepted, grad = unpack(word), part.significant_grad(threshold)
-    size = adapt(accepted.size, False, compare_signs(grad, accepted.grad_sign)[1], part.param)
+    size = adapt(
+        accepted.size, shrink=compare_signs(grad, accepted.grad_sign).flip, param=part.param
+    )
     size = unpack(pack(Move.at_rest(size))).size
     return jnp.all(_descend(part, grad, size, -offset) == offset)
 
@@ -127,9 +133,9 @@ def _step(
     grad = jnp.where(failed, 0, grad)
     agree, flip = compare_signs(grad, accepted.grad_sign)
 
-    grow = agree & ~worse & (part.box.free(part.param, grad) != 0)
+    grow = agree & ~worse & (part.box.projected_gradient(part.param, grad) != 0)
     shrink = flip | repeat | failed & (offset != 0)
-    size = adapt(accepted.size, grow, shrink, part.param)
+    size = adapt(accepted.size, grow=grow, shrink=shrink, param=part.param)
     keep_sign = worse & ~failed
     word = pack(
         Move(

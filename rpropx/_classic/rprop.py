@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -14,12 +13,11 @@ from rpropx._classic.elementwise import (
     rest,
 )
 from rpropx._classic.full_backtracking import FullBacktracking
-from rpropx._core import bounds as _bounds
-from rpropx._core import checks as _checks
-from rpropx._core import step_size as _step_size
-from rpropx._core.bounds import Bounds
+from rpropx._core import checks
+from rpropx._core.bounds import Bounds, check_bounds
 from rpropx._core.leaves import PyTree
-from rpropx._core.rule import Optimizer
+from rpropx._core.optimizer import Optimizer
+from rpropx._core.step_size import check_adaptation
 
 
 def rprop_minus(
@@ -70,7 +68,9 @@ def rprop_minus(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
     return Optimizer.of(
-        Elementwise("rprop_minus", False, *settings, on_flip=keep_stepping, negated=True)
+        Elementwise(
+            name="rprop_minus", needs_value=False, **settings, on_flip=keep_stepping, negated=True
+        )
     )
 
 
@@ -122,7 +122,9 @@ def rprop_plus(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
     return Optimizer.of(
-        Elementwise("rprop_plus", False, *settings, on_flip=backtrack, negated=True)
+        Elementwise(
+            name="rprop_plus", needs_value=False, **settings, on_flip=backtrack, negated=True
+        )
     )
 
 
@@ -174,7 +176,9 @@ def irprop_minus(
     settings = _checked(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(Elementwise("irprop_minus", False, *settings, on_flip=rest, negated=True))
+    return Optimizer.of(
+        Elementwise(name="irprop_minus", needs_value=False, **settings, on_flip=rest, negated=True)
+    )
 
 
 def irprop_plus(
@@ -225,7 +229,13 @@ def irprop_plus(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
     return Optimizer.of(
-        Elementwise("irprop_plus", True, *settings, on_flip=backtrack_if_worse, negated=True)
+        Elementwise(
+            name="irprop_plus",
+            needs_value=True,
+            **settings,
+            on_flip=backtrack_if_worse,
+            negated=True,
+        )
     )
 
 
@@ -277,7 +287,7 @@ def irprop_plus_full(
     settings = _checked(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(FullBacktracking("irprop_plus_full", True, *settings))
+    return Optimizer.of(FullBacktracking(name="irprop_plus_full", needs_value=True, **settings))
 
 
 def scale_by_rprop_minus(
@@ -309,7 +319,13 @@ def scale_by_rprop_minus(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, None
     )
     return Optimizer.of(
-        Elementwise("scale_by_rprop_minus", False, *settings, on_flip=keep_stepping, negated=False)
+        Elementwise(
+            name="scale_by_rprop_minus",
+            needs_value=False,
+            **settings,
+            on_flip=keep_stepping,
+            negated=False,
+        )
     )
 
 
@@ -342,7 +358,9 @@ def scale_by_irprop_minus(
         learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, None
     )
     return Optimizer.of(
-        Elementwise("scale_by_irprop_minus", False, *settings, on_flip=rest, negated=False)
+        Elementwise(
+            name="scale_by_irprop_minus", needs_value=False, **settings, on_flip=rest, negated=False
+        )
     )
 
 
@@ -354,15 +372,27 @@ def _checked(
     max_step_size: Any,
     grad_threshold: Any,
     bounds: Any,
-) -> tuple[PyTree, Bounds | None, _step_size.Adaptation, Any]:
-    adaptation = _step_size.checked(eta_minus, eta_plus, min_step_size, max_step_size)
-    learning_rate = _checks.first_steps(learning_rate, *adaptation[2:])
-    threshold = _checks.number(
+) -> dict[str, Any]:
+    adaptation = check_adaptation(
+        eta_minus=eta_minus,
+        eta_plus=eta_plus,
+        min_step_size=min_step_size,
+        max_step_size=max_step_size,
+    )
+    learning_rate = checks.learning_rate(
+        learning_rate,
+        min_step_size=adaptation.min_step_size,
+        max_step_size=adaptation.max_step_size,
+    )
+    threshold = checks.non_negative(
         "grad_threshold",
         grad_threshold,
-        lambda x: 0 <= x < np.inf,
-        "finite and at least 0",
-        "Pass 0 to use every gradient.",
+        fix="Pass 0 to use every gradient.",
     )
     unused = isinstance(threshold, float) and threshold == 0
-    return learning_rate, _bounds.checked(bounds), adaptation, None if unused else threshold
+    return dict(
+        learning_rate=learning_rate,
+        bounds=check_bounds(bounds),
+        adaptation=adaptation,
+        grad_threshold=None if unused else threshold,
+    )

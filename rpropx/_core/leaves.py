@@ -6,13 +6,16 @@ parameters' tree, with complex arrays at complex leaves and `None` at the untrai
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rpropx._core.precision import widen
+
 PyTree = Any
+Record = TypeVar("Record", bound=NamedTuple)
 
 
 def is_none(x: Any) -> bool:
@@ -20,29 +23,16 @@ def is_none(x: Any) -> bool:
 
 
 def dtype_of(leaf: Any) -> Any:
-    return jax.dtypes.canonicalize_dtype(
-        leaf.dtype if hasattr(leaf, "dtype") else type(leaf), allow_extended_dtype=True
-    )
+    """The dtype that JAX gives an array, a shape description or a Python number."""
+    dtype = leaf.dtype if hasattr(leaf, "dtype") else type(leaf)
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 def is_trainable(leaf: Any) -> bool:
+    """Whether `leaf` holds at least one real or complex floating-point number."""
     if not hasattr(leaf, "dtype"):
         return isinstance(leaf, float | complex)
     return jnp.issubdtype(leaf.dtype, jnp.inexact) and 0 not in leaf.shape
-
-
-def working_dtype(dtype: Any) -> jnp.dtype:
-    """Half precision is too coarse for a state: it adapts in float32."""
-    return jnp.dtype("float32") if jnp.dtype(dtype).itemsize < 4 else jnp.dtype(dtype)
-
-
-def widen(x: Array) -> Array:
-    return x.astype(working_dtype(x.dtype))
-
-
-def cast(settings: PyTree, dtype: Any) -> PyTree:
-    """Numbers of any origin in one dtype, so that they promote nothing."""
-    return jax.tree.map(lambda x: jnp.asarray(x).astype(dtype), settings)
 
 
 def trainable_zeros(params: PyTree) -> PyTree:
@@ -54,21 +44,16 @@ def trainable_zeros(params: PyTree) -> PyTree:
     return jax.tree.map(zeros, params)
 
 
-def by_parts(fn: Callable[[Array], Array], tree: PyTree) -> PyTree:
-    """Map a real function over a tree, on real and imaginary parts separately."""
-    layout = Layout(tree)
-    return layout.join(map(fn, layout.split(tree)))
-
-
 class Layout:
-    """The place of each part in a tree that has `None` at its untrainable leaves."""
+    """The place of each part in a template: a tree that has `None` at its untrainable leaves."""
 
-    def __init__(self, tree: PyTree):
+    def __init__(self, template: PyTree):
         self.treedef: Any
-        self.leaves, self.treedef = jax.tree.flatten(tree, is_leaf=is_none)
+        self.leaves, self.treedef = jax.tree.flatten(template, is_leaf=is_none)
 
     @property
     def parts(self) -> list[Array]:
+        """The parts of the template itself."""
         return self.split(self.treedef.unflatten(self.leaves))
 
     def split(self, tree: PyTree) -> list[Any]:
@@ -76,51 +61,54 @@ class Layout:
         if tree is None:
             return [None] * len(self.parts)
         parts = []
-        for model, leaf in zip(self.leaves, self.treedef.flatten_up_to(tree)):
-            if model is None:
+        for template, leaf in zip(self.leaves, self.treedef.flatten_up_to(tree)):
+            if template is None:
                 continue
-            if jnp.iscomplexobj(model):
-                parts += [jnp.real(leaf), jnp.imag(leaf)] if jnp.iscomplexobj(leaf) else [leaf] * 2
-            else:
+            if not jnp.iscomplexobj(template):
                 parts.append(jnp.real(leaf) if jnp.iscomplexobj(leaf) else leaf)
+            elif jnp.iscomplexobj(leaf):
+                parts += [jnp.real(leaf), jnp.imag(leaf)]
+            else:
+                parts += [leaf, leaf]
         return parts
+
+    def split_fields(self, trees: Record) -> list[Record]:
+        """From a named tuple of whole trees to one such tuple of arrays for each part."""
+        fields = [self.split(tree) for tree in trees]
+        return [trees._make(arrays) for arrays in zip(*fields)]
 
     def join(self, parts: Iterable[Any], others: PyTree = None) -> PyTree:
         """The inverse of `split`. Untrainable leaves are `None`, or those of `others`."""
-        rest = iter(parts)
+        remaining = iter(parts)
 
-        def leaf(model: Any, other: Any) -> Array | None:
-            if model is None:
+        def next_leaf(template: Any, other: Any) -> Array | None:
+            if template is None:
                 return other
-            if jnp.iscomplexobj(model):
-                real, imag = next(rest), next(rest)
-                return None if real is None else lax.complex(widen(real), widen(imag))
-            return next(rest)
+            if not jnp.iscomplexobj(template):
+                return next(remaining)
+            real, imag = next(remaining), next(remaining)
+            return None if real is None else lax.complex(widen(real), widen(imag))
 
-        fill = self.leaves if others is None else self.treedef.flatten_up_to(others)
-        return self.treedef.unflatten([*map(leaf, self.leaves, fill)])
+        other_leaves = self.leaves if others is None else self.treedef.flatten_up_to(others)
+        return self.treedef.unflatten(list(map(next_leaf, self.leaves, other_leaves)))
+
+
+def by_parts(fn: Callable[[Array], Array], tree: PyTree) -> PyTree:
+    """Map a real function over a tree, on real and imaginary parts separately."""
+    layout = Layout(tree)
+    return layout.join(fn(part) for part in layout.parts)
 
 
 def spread(name: str, setting: PyTree, params: PyTree) -> PyTree:
     """Repeat a number, array or prefix tree so that it has one entry per leaf of `params`."""
 
-    def entry(value: Any, leaf: Any) -> Any:
-        if leaf is None or value is None:
-            return None
-        shape, target = jnp.shape(value), jnp.shape(leaf)
-        if len(shape) > len(target) or any(
-            m not in (1, n) for m, n in zip(reversed(shape), reversed(target))
-        ):
-            raise ValueError(f"an array of shape {shape} meets a parameter of shape {target}")
-        return jnp.reshape(value, (1,) * (len(target) - len(shape)) + shape) if shape else value
-
-    def subtree(value: Any, leaves: PyTree) -> PyTree:
-        return jax.tree.map(lambda leaf: entry(value, leaf), leaves)
+    def spread_over(value: Any, subtree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: _with_rank_of(leaf, value), subtree)
 
     if not jax.tree.leaves(params):  # Optax probes `init` with a placeholder that has no leaves.
         return params
     try:
-        return jax.tree.map(subtree, setting, params, is_leaf=is_none)
+        return jax.tree.map(spread_over, setting, params, is_leaf=is_none)
     except ValueError as error:
         raise ValueError(
             f"`{name}` does not fit the parameters: {error}\nGive a number, an array (not a list) "
@@ -128,10 +116,13 @@ def spread(name: str, setting: PyTree, params: PyTree) -> PyTree:
         ) from None
 
 
-def zero_update(grad: Any, param: Any) -> Any:
-    """An update that leaves an untrainable leaf as it is."""
-    if grad is None:
+def _with_rank_of(leaf: Any, value: Any) -> Any:
+    """`value` with leading axes of length 1, so that it meets `leaf` without rank promotion."""
+    if leaf is None or value is None:
         return None
-    if param is not None and not jnp.issubdtype(dtype_of(param), jnp.inexact):
-        return jnp.zeros_like(param)
-    return jnp.zeros(grad.shape, bool if grad.dtype == jax.dtypes.float0 else grad.dtype)
+    shape, target = jnp.shape(value), jnp.shape(leaf)
+    missing_axes = len(target) - len(shape)
+    padded = (1,) * missing_axes + shape
+    if missing_axes < 0 or any(length not in (1, full) for length, full in zip(padded, target)):
+        raise ValueError(f"an array of shape {shape} meets a parameter of shape {target}")
+    return jnp.reshape(value, padded) if shape else value

@@ -17,6 +17,7 @@ def replicated(like: Array) -> Any:
 
 
 def replicate(x: Array) -> Array:
+    """`x`, with a whole copy on each device of its explicit mesh."""
     sharding = replicated(x)
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
@@ -24,8 +25,10 @@ def replicate(x: Array) -> Array:
 def compiler_sharded(fn: Callable[..., PyTree], results_like: PyTree) -> Callable[..., PyTree]:
     """`fn`, with the shardings inside it left to the compiler, as on an automatic mesh."""
     shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, results_like)
-    meshes = [s.mesh for s in jax.tree.leaves(shardings) if any(s.spec)]
+    meshes = [sharding.mesh for sharding in jax.tree.leaves(shardings) if any(sharding.spec)]
     if not meshes:
         return fn
-    on_mesh = jax.tree.map(lambda s: s.update(mesh=meshes[0]), shardings)
-    return jax.sharding.auto_axes(fn, axes=meshes[0].explicit_axes, out_sharding=on_mesh)
+    # Results that are not sharded may name no mesh, so all take that of a sharded one.
+    mesh = meshes[0]
+    on_mesh = jax.tree.map(lambda sharding: sharding.update(mesh=mesh), shardings)
+    return jax.sharding.auto_axes(fn, axes=mesh.explicit_axes, out_sharding=on_mesh)

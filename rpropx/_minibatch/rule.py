@@ -15,11 +15,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from rpropx._core import bounds as _bounds
-from rpropx._core import checks as _checks
-from rpropx._core.leaves import Layout, PyTree, by_parts, cast, widen
+from rpropx._core import checks
+from rpropx._core.bounds import Bounds, check_bounds
+from rpropx._core.leaves import Layout, PyTree, by_parts
+from rpropx._core.optimizer import Optimizer
 from rpropx._core.packing import BACKTRACKED, RESTED, RETREATED, STEPPED, Move, pack, unpack
-from rpropx._core.rule import Optimizer, Part, Rule, map_parts
+from rpropx._core.precision import cast, rounded, widen
+from rpropx._core.rule import Part, Rule, map_parts
 from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs, longest_step
 from rpropx._core.xla import after
 
@@ -72,7 +74,7 @@ class MinibatchState(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Minibatch(Rule):
     def init(self, layout: Layout, sizes: list[Array]) -> MinibatchState:
         zeros = [layout.join(map(jnp.zeros_like, sizes)) for _ in range(4)]
@@ -83,6 +85,9 @@ class Minibatch(Rule):
         packed = layout.join(pack(Move.at_rest(size)) for size in sizes)
         counts = [jnp.zeros((), jnp.int32) for _ in range(2)]
         return MinibatchState._make([packed, *zeros, remainders, *counts])
+
+    def layout(self, state: MinibatchState) -> Layout:
+        return Layout(state.packed)
 
     def step(
         self, layout: Layout, parts: list[Part], state: MinibatchState, value: Any
@@ -116,10 +121,11 @@ def _close_window(
     steps = cast(steps, word.dtype)
     last, x = unpack(word), widen(part.param)
     scout = x + (1 - _LEAD) * offset + (0 if remainder is None else remainder)
-    descent = jnp.where(steps > 0, part.box.free(x, origin - scout), 0)
+    descent = jnp.where(steps > 0, part.box.projected_gradient(x, origin - scout), 0)
 
     adapt = Adaptation(_ETA_MINUS, _ETA_PLUS)
-    own = jnp.log(adapt(jnp.ones_like(x), *compare_signs(descent, last.grad_sign)))
+    signs = compare_signs(descent, last.grad_sign)
+    own = jnp.log(adapt(jnp.ones_like(x), grow=signs.agree, shrink=signs.flip))
     size = last.size * jnp.exp(own + jnp.where(descent != 0, _SHARING * (own.mean() - own), 0))
     size = jnp.where(jnp.abs(descent) > steps / 2 * last.size, _STEADY_GAIN * last.size, size)
 
@@ -151,7 +157,7 @@ def _step(
     last = unpack(word)
     undo = failed & (last.kind < BACKTRACKED) & (prev_update != 0)
     kind = jnp.where(failed, RETREATED, jnp.where(last.kind < BACKTRACKED, last.kind, RESTED))
-    size = Adaptation(_ETA_MINUS, 1)(last.size, False, undo, part.param)
+    size = Adaptation(_ETA_MINUS, 1)(last.size, shrink=undo, param=part.param)
     word = pack(Move(size, last.downward, jnp.where(undo, BACKTRACKED, kind)))
     new = unpack(word)
 
@@ -174,7 +180,7 @@ def _step(
     move = jnp.where(
         new.kind == BACKTRACKED, -prev_update, jnp.where(new.kind == RETREATED, 0, move)
     )
-    ahead = -part.box.free(part.param, rate * new.size * relative - offset)
+    ahead = -part.box.projected_gradient(part.param, rate * new.size * relative - offset)
     offset = after(jnp.where(new.kind < BACKTRACKED, 1 - pull, _ETA_MINUS) * ahead, move)
     prev_update = move
 
@@ -184,13 +190,13 @@ def _step(
         aim = jnp.clip(
             aim, -float(jnp.finfo(part.param.dtype).max), float(jnp.finfo(part.param.dtype).max)
         )
-        end = _bounds.rounded(aim, part.param.dtype)
+        end = rounded(aim, part.param.dtype)
         move, remainder = end - x, aim - end
     return move, word, rms, offset, prev_update, remainder
 
 
 def minibatch_rprop(
-    learning_rate: PyTree = 0.02, *, bounds: _bounds.Bounds | None = None
+    learning_rate: PyTree = 0.02, *, bounds: Bounds | None = None
 ) -> optax.GradientTransformationExtraArgs:
     """Rprop for mini-batches and other noisy gradients. Needs `params`, and no `value=`.
 
@@ -222,5 +228,10 @@ def minibatch_rprop(
     References:
         docs/minibatch.md has the algorithm and its measurements.
     """
-    settings = _checks.first_steps(learning_rate), _bounds.checked(bounds)
-    return Optimizer.of(Minibatch("minibatch_rprop", False, *settings))
+    rule = Minibatch(
+        name="minibatch_rprop",
+        needs_value=False,
+        learning_rate=checks.learning_rate(learning_rate),
+        bounds=check_bounds(bounds),
+    )
+    return Optimizer.of(rule)

@@ -11,10 +11,10 @@ import optax
 from jax.typing import ArrayLike
 
 from rpropx._accelerated.api import accelerated_rprop
-from rpropx._core import bounds as _bounds
-from rpropx._core import checks as _checks
+from rpropx._core import checks
+from rpropx._core.bounds import Bounds, check_bounds, check_bounds_fit
 from rpropx._core.leaves import PyTree
-from rpropx._core.rule import Optimizer
+from rpropx._core.optimizer import Optimizer
 from rpropx._minimize import drive, loop
 from rpropx._minimize.history import trim
 from rpropx._minimize.problem import Problem
@@ -27,7 +27,7 @@ def minimize(
     *,
     args: tuple = (),
     optimizer: optax.GradientTransformation | None = None,
-    bounds: _bounds.Bounds | None = None,
+    bounds: Bounds | None = None,
     max_steps: int = 10_000,
     gtol: ArrayLike | None = None,
     has_aux: bool = False,
@@ -65,7 +65,7 @@ def minimize(
         >>> print(result.success, result.params["x"], f"{result.params['y']:.4f}")
         True 1.0 0.5000
     """
-    problem = _problem(fun, x0, args, has_aux, optimizer, _bounds.checked(bounds))
+    problem = _problem(fun, x0, args, has_aux, optimizer, check_bounds(bounds))
     limits = _limits(max_steps, gtol, history)
     _check_state(state, x0)
     tqdm = drive.progress_bar_class() if progress else None
@@ -81,7 +81,7 @@ def minimize(
 
 
 def _problem(
-    fun: Any, x0: PyTree, args: Any, has_aux: bool, optimizer: Any, bounds: _bounds.Bounds | None
+    fun: Any, x0: PyTree, args: Any, has_aux: bool, optimizer: Any, bounds: Bounds | None
 ) -> Problem:
     if not callable(fun):
         raise TypeError(f"`fun` must be a function of the parameters, but got {fun!r}.")
@@ -92,12 +92,12 @@ def _problem(
             f"`optimizer` must be an Optax transformation, but got {optimizer!r}. "
             "Call the factory, as in `optimizer=rpropx.irprop_plus()`."
         )
-    _bounds.check_fit(bounds, x0)
+    check_bounds_fit(bounds, x0)
     # An optimizer that knows the box can undo a step that the box cut short.
     shared = isinstance(optimizer, Optimizer) and (bounds is None or optimizer.rule.bounds is None)
     if shared and bounds is None:
         bounds = optimizer.rule.bounds
-        _bounds.check_fit(bounds, x0)
+        check_bounds_fit(bounds, x0)
     elif shared:
         optimizer = Optimizer.of(dataclasses.replace(optimizer.rule, bounds=bounds))
     if not isinstance(optimizer, optax.GradientTransformationExtraArgs):
@@ -109,10 +109,10 @@ def _problem(
 
 def _limits(max_steps: Any, gtol: Any, history: bool) -> loop.Limits:
     if history or not isinstance(max_steps, jax.core.Tracer):
-        max_steps = min(_checks.count("max_steps", max_steps, 0), np.iinfo(np.int32).max)
+        max_steps = min(checks.count("max_steps", max_steps, at_least=0), np.iinfo(np.int32).max)
     if gtol is not None:
         fix = "None runs to the limit of the precision."
-        gtol = _checks.number("gtol", gtol, lambda x: x >= 0, "at least 0", fix)
+        gtol = checks.number("gtol", gtol, is_valid=lambda x: x >= 0, must_be="at least 0", fix=fix)
     return loop.Limits(max_steps, gtol)
 
 

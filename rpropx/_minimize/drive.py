@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from rpropx._core.leaves import cast
+from rpropx._core.precision import cast
 from rpropx._minimize.loop import RUNNING, Limits, Run, advance
 from rpropx._minimize.problem import Problem
 

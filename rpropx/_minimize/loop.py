@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from rpropx._core.leaves import Layout, PyTree, cast, widen
+from rpropx._core.leaves import Layout, PyTree
+from rpropx._core.precision import cast, widen
 from rpropx._core.vectors import all_of, max_abs
 from rpropx._minimize import history
 from rpropx._minimize.problem import Point, Problem

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 from jax import Array
 
-from rpropx._core import bounds as _bounds
+from rpropx._core.bounds import Bounds
+from rpropx._core.box import Box, boxes
 from rpropx._core.leaves import Layout, PyTree, trainable_zeros
 from rpropx._core.vectors import max_abs
 
@@ -41,7 +42,7 @@ class Problem:
         args: tuple,
         has_aux: bool,
         optimizer: optax.GradientTransformation,
-        bounds: _bounds.Bounds | None,
+        bounds: Bounds | None,
         optimizer_has_bounds: bool,
     ):
         self.fun, self.args, self.has_aux = fun, args, has_aux
@@ -79,20 +80,20 @@ class Problem:
         (value, aux), grad = jax.value_and_grad(self.loss, has_aux=True)(params)
         return Point(params, value, grad, aux, max_abs(self.free_grad(params, grad)))
 
-    def parts(self, params: PyTree) -> tuple[Layout, list[Array], list[_bounds.Box]]:
+    def parts(self, params: PyTree) -> tuple[Layout, list[Array], list[Box]]:
         layout = Layout(trainable_zeros(params))
-        return layout, layout.split(params), _bounds.boxes(self.bounds, layout, params)
+        return layout, layout.split(params), boxes(self.bounds, layout, params)
 
     def free_grad(self, params: PyTree, grad: PyTree) -> list[Array]:
         """The parts of the projected gradient, conjugated so that they point uphill."""
-        layout, xs, boxes = self.parts(params)
-        return [*map(_bounds.Box.free, boxes, xs, layout.split(optax.tree.conj(grad)))]
+        layout, xs, part_boxes = self.parts(params)
+        return [*map(Box.projected_gradient, part_boxes, xs, layout.split(optax.tree.conj(grad)))]
 
     def project(self, params: PyTree) -> PyTree:
         if self.bounds is None:
             return params
-        layout, xs, boxes = self.parts(params)
-        return layout.join(map(_bounds.Box.clip, boxes, xs), others=params)
+        layout, xs, part_boxes = self.parts(params)
+        return layout.join(map(Box.clip, part_boxes, xs), others=params)
 
     def step(self, point: Point, opt_state: Any) -> tuple[PyTree, Any]:
         """One update of the optimizer, from `point`."""

@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from rpropx._core.leaves import cast, widen
-from rpropx._core.step_size import resolution
+from rpropx._core.precision import cast, resolution, widen
 from rpropx._core.vectors import dot, max_abs, scaled
 from rpropx._minimize.problem import Point, Problem
 

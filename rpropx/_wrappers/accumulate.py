@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rpropx._core import checks as _checks
-from rpropx._core.leaves import PyTree, cast, is_none, trainable_zeros, widen
+from rpropx._core import checks
+from rpropx._core.leaves import PyTree, is_none, trainable_zeros
+from rpropx._core.precision import cast, widen
 
 
 class AccumulateState(NamedTuple):
@@ -57,7 +57,7 @@ def accumulate(
         0.0
         0.25
     """
-    num_chunks = _checks.count("num_chunks", num_chunks, 1)
+    num_chunks = checks.count("num_chunks", num_chunks, at_least=1)
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> AccumulateState:
@@ -112,10 +112,8 @@ def accumulate(
         fix = "Pass the chunk's number of rows, as in `update(..., weight=len(chunk))`."
         if weight is None:
             raise ValueError(f"`accumulate` needs each chunk's `weight`, but got none. {fix}")
-        weight = _checks.number(
-            "weight", weight, lambda x: 0 <= x < np.inf, "finite and at least 0", fix
-        )
-        value = value if value is None else _checks.loss_value("accumulate", value)
+        weight = checks.non_negative("weight", weight, fix=fix)
+        value = value if value is None else checks.loss_value("accumulate", value)
         return compiled_update(updates, state, params, value, weight, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from rpropx._core import checks as _checks
-from rpropx._core.leaves import PyTree, widen
+from rpropx._core import checks
+from rpropx._core.leaves import PyTree
+from rpropx._core.precision import widen
 
 
 def chunked(fun: Callable[..., Any], chunk_size: int) -> Callable[..., Array]:
@@ -30,7 +31,7 @@ def chunked(fun: Callable[..., Any], chunk_size: int) -> Callable[..., Array]:
         >>> print(f"{rpropx.minimize(loss, 0.0, args=(jnp.arange(10.0),)).params:.2f}")
         4.50
     """
-    chunk_size = _checks.count("chunk_size", chunk_size, 1)
+    chunk_size = checks.count("chunk_size", chunk_size, at_least=1)
 
     def loss(params: PyTree, *data: PyTree) -> Array:
         lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(data)}

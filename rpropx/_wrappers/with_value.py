@@ -5,7 +5,7 @@ from typing import Any
 
 import optax
 
-from rpropx._core import checks as _checks
+from rpropx._core import checks
 from rpropx._core.leaves import PyTree
 
 
@@ -35,7 +35,7 @@ def with_value(
     inner = optax.with_extra_args_support(optimizer)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        _checks.params_given("`with_value`", params)
+        checks.params_given("`with_value`", params)
         return inner.update(updates, state, params, **{**extra, "value": fun(params)})
 
     return optax.GradientTransformationExtraArgs(inner.init, update)
