@@ -3,10 +3,10 @@
 from rpropx import plot
 from rpropx._accelerated.api import accelerated_rprop
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._classic.adpbp import AdpBPState, adpbp90a, adpbp90b
-from rpropx._classic.elementwise import RpropState
-from rpropx._classic.full_backtracking import FullBacktrackingState
-from rpropx._classic.rprop import (
+from rpropx._classic.adpbp import AdpBPState
+from rpropx._classic.api import (
+    adpbp90a,
+    adpbp90b,
     irprop_minus,
     irprop_plus,
     irprop_plus_full,
@@ -15,8 +15,11 @@ from rpropx._classic.rprop import (
     scale_by_irprop_minus,
     scale_by_rprop_minus,
 )
+from rpropx._classic.elementwise import RpropState
+from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._inspect import step_sizes
-from rpropx._minibatch.rule import MinibatchState, minibatch_rprop
+from rpropx._minibatch.api import minibatch_rprop
+from rpropx._minibatch.state import MinibatchState
 from rpropx._minimize.api import minimize
 from rpropx._minimize.history import History
 from rpropx._minimize.result import Result, RunState, Status

@@ -10,7 +10,7 @@ from rpropx._classic.adpbp import AdpBPState
 from rpropx._classic.elementwise import RpropState
 from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._core.leaves import PyTree
-from rpropx._minibatch.rule import MinibatchState
+from rpropx._minibatch.state import MinibatchState
 
 STATES = (RpropState, FullBacktrackingState, AdpBPState, AcceleratedState, MinibatchState)
 

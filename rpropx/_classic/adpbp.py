@@ -1,23 +1,23 @@
-"""Silva and Almeida's adaptive backpropagation: momentum descent with one rate per coordinate."""
+"""Silva and Almeida's adaptive backpropagation: momentum descent with one rate per coordinate.
+
+`AdpBP90a` with `_step_90a`, and `AdpBP90b` with `_step_90b`, follow the numbered list under "AdpBP"
+in docs/algorithms.md.
+"""
 
 import dataclasses
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array
-from jax.typing import ArrayLike
 
-from rpropx._core import checks
-from rpropx._core.bounds import Bounds, check_bounds
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.loss import no_value_yet, read_value
-from rpropx._core.optimizer import Optimizer
-from rpropx._core.precision import cast
-from rpropx._core.rule import STATIC, Part, Rule, map_parts
-from rpropx._core.step_size import Adaptation, check_adaptation, compare_signs, longest_step
+from rpropx._core.precision import cast, clip_to_finite
+from rpropx._core.recovery import Recovery, input_failed
+from rpropx._core.rule import Part, Rule
+from rpropx._core.step_size import Adaptation, compare_signs, longest_step
 from rpropx._core.xla import after, computed_once
 
 
@@ -44,13 +44,47 @@ class AdpBPState(NamedTuple):
     started: Array
 
 
-@jax.tree_util.register_dataclass
+class _Verdict(NamedTuple):
+    """What is decided about the current point, for all coordinates at once.
+
+    Attributes:
+        loss_failed: Whether its loss is NaN or +inf.
+        rejected: Whether its loss rose, so that the step to it is undone.
+        follows_undo: Whether the update that led to it contained an undo.
+        has_origin: Whether there is a point to go back to. On the first call there is none.
+    """
+
+    loss_failed: Array
+    rejected: Array
+    follows_undo: Array
+    has_origin: Array
+
+
+class _Memory(NamedTuple):
+    """One part's share of the state."""
+
+    rate: Array
+    prev_grad: Array
+    velocity: Array
+    origin: Array
+
+
+class _Outcome(NamedTuple):
+    move: Array
+    memory: _Memory
+
+
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class AdpBP(Rule):
+class _AdpBP(Rule):
+    """What the two rules share: their state, and the loop over the parts.
+
+    Attributes:
+        adaptation: The sign rule's factors.
+        momentum: The weight of the old velocity.
+    """
+
     adaptation: Adaptation
     momentum: Any
-    tolerance: Any
-    steps_after_undo: bool = dataclasses.field(metadata=STATIC)
 
     def init(self, layout: Layout, sizes: list[Array]) -> AdpBPState:
         return AdpBPState(
@@ -66,169 +100,184 @@ class AdpBP(Rule):
     def layout(self, state: AdpBPState) -> Layout:
         return Layout(state.step_sizes)
 
+    def _step_each_part(
+        self,
+        step: Callable[..., _Outcome],
+        layout: Layout,
+        parts: list[Part],
+        state: AdpBPState,
+        *,
+        loss_failed: Array,
+        rejected: Array,
+        value_to_remember: Array,
+    ) -> tuple[list[Array], AdpBPState]:
+        verdict = computed_once(
+            _Verdict(loss_failed, rejected, follows_undo=state.undid, has_origin=state.started)
+        )
+        memories = layout.split_fields(
+            _Memory(
+                rate=state.step_sizes,
+                prev_grad=state.prev_grads,
+                velocity=state.velocities,
+                origin=state.origins,
+            )
+        )
+        outcomes = [
+            step(part, memory, verdict, adapt=self.adaptation, momentum=self.momentum)
+            for part, memory in zip(parts, memories)
+        ]
+        return [outcome.move for outcome in outcomes], AdpBPState(
+            step_sizes=layout.join(outcome.memory.rate for outcome in outcomes),
+            prev_grads=layout.join(outcome.memory.prev_grad for outcome in outcomes),
+            velocities=layout.join(outcome.memory.velocity for outcome in outcomes),
+            origins=layout.join(outcome.memory.origin for outcome in outcomes),
+            prev_value=value_to_remember,
+            undid=rejected | loss_failed,
+            started=jnp.ones_like(state.started),
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class AdpBP90a(_AdpBP):
+    """Undo a step that raised the loss, and step on in the same update."""
+
     def step(
         self, layout: Layout, parts: list[Part], state: AdpBPState, value: Any
     ) -> tuple[list[Array], AdpBPState]:
-        value, failed = read_value(value, state.prev_value)
-        undo = value > state.prev_value + cast(self.tolerance, value.dtype)
-        if not self.steps_after_undo:
-            undo &= ~state.undid
-            value = jnp.where(undo & ~failed, state.prev_value, value)
-        flags = computed_once(failed, undo, state.undid, state.started)
-        step = functools.partial(
-            _step, self.steps_after_undo, self.adaptation, self.momentum, *flags
+        # 1. Reject the point if its loss is above that of the last call.
+        loss = read_value(value, state.prev_value)
+        return self._step_each_part(
+            _step_90a,
+            layout,
+            parts,
+            state,
+            loss_failed=loss.failed,
+            rejected=loss.value > state.prev_value,
+            value_to_remember=loss.value,
         )
-        moves, *arrays = map_parts(step, 5, parts, *map(layout.split, state[:4]))
-        rates, grads, velocities, origins = map(layout.join, arrays)
-        started = jnp.ones_like(state.started)
-        return moves, AdpBPState(rates, grads, velocities, origins, value, undo | failed, started)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _step(
-    steps_after_undo: bool,
-    adapt: Adaptation,
-    momentum: Any,
-    loss_failed: Array,
-    undo: Array,
-    undid: Array,
-    started: Array,
-    part: Part,
-    rate: Array,
-    prev_grad: Array,
-    velocity: Array,
-    origin: Array,
-) -> tuple[Array, ...]:
-    x, grad = cast((part.param, part.grad), rate.dtype)
-    failed = ~jnp.isfinite(grad) | loss_failed
-    largest, longest = float(jnp.finfo(rate.dtype).max), longest_step(part.param.dtype)
+@jax.jit
+def _step_90a(
+    part: Part, last: _Memory, verdict: _Verdict, *, adapt: Adaptation, momentum: Any
+) -> _Outcome:
+    x, grad = cast((part.param, part.grad), last.rate.dtype)
+    failed = input_failed(grad, verdict.loss_failed, needs_finite_grad=True)
 
-    def descend(origin: Array, rate: Array, velocity: Array) -> Array:
-        return part.box.cut(origin, jnp.clip(-rate * velocity, -longest, longest))
+    # 2. Choose the origin. The last update aimed at one step from the last origin.
+    aim = last.origin + _descend(part, origin=last.origin, rate=last.rate, velocity=last.velocity)
+    origin = _origin(x, last, verdict, failed=failed, aim=aim)
+    recovery = Recovery(failed=failed, moved=_moved(x, last, verdict, origin=origin))
 
-    # An undo is rounded when it is added to a far-away point, so go on from where it aimed.
-    aimed = origin + descend(origin, rate, velocity) if steps_after_undo else origin
-    origin = jnp.where((undo | failed) & started, origin, jnp.where(undid, aimed, x))
+    # 3. Adapt the rate.
+    projected_grad = part.box.projected_gradient(x, grad)
+    rate = _adapted_rate(adapt, projected_grad, last, recovery)
 
-    agree, flip = compare_signs(part.box.projected_gradient(x, grad), prev_grad)
-    # Before a second failure in a row nothing moved, and nothing needs to shrink.
-    moved = (prev_grad != 0) | (x != origin) & ~undid
-    rate = adapt(rate, grow=agree & ~failed, shrink=jnp.where(failed, moved, flip))
+    # 4. Update the velocity. It overwrites the old one, which `origin` has to read first.
+    velocity = _accelerate(part, grad, last, origin=origin, momentum=momentum)
+    velocity = recovery.zero_where_failed(after(velocity, origin))
 
-    faster = jnp.clip(grad + cast(momentum, rate.dtype) * velocity, -largest, largest)
-    faster = part.box.projected_gradient(origin, faster)
-    velocity = after(faster, origin) if steps_after_undo else jnp.where(undo, velocity, faster)
-    velocity = jnp.where(failed, 0, velocity)
-    step = descend(origin, rate, velocity)
-    move = (origin - x) + (step if steps_after_undo else jnp.where(undo, 0, step))
-    return (
-        move,
-        rate,
-        after(jnp.where(failed, 0, part.box.projected_gradient(x, grad)), rate),
-        velocity,
-        origin,
-    )
+    # 5. Go to the origin, and step from there.
+    step = _descend(part, origin=origin, rate=rate, velocity=velocity)
+    prev_grad = _gradient_to_remember(projected_grad, recovery, rate=rate)
+    return _Outcome(move=(origin - x) + step, memory=_Memory(rate, prev_grad, velocity, origin))
 
 
-def adpbp90a(
-    learning_rate: PyTree = 0.1,
-    eta_minus: ArrayLike = 0.7,
-    eta_plus: ArrayLike = 1.2,
-    momentum: ArrayLike = 0.5,
-    *,
-    bounds: Bounds | None = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Adaptive backpropagation that undoes a bad step and steps on. Needs `params` and `value=`.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class AdpBP90b(_AdpBP):
+    """Undo a step that raised the loss, and wait for the gradient at the point before it.
 
-    A step is v ← g + momentum·v and d = −η·v, with one rate η per coordinate that Rprop's sign rule
-    adapts. If the loss rose, the last step is undone first. Keep it last in a chain.
-
-    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
-    docs/choosing.md compares the optimizers.
-
-    Args:
-        learning_rate: The first rate η: a number, or a pytree like the parameters.
-        eta_minus: η⁻, in (0, 1). Shrinks a rate when its gradient changes sign.
-        eta_plus: η⁺, above 1. Grows a rate when its gradient keeps its sign.
-        momentum: The weight of the old velocity, in [0, 1).
-        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
-
-    Examples:
-        >>> import jax.numpy as jnp, optax, rpropx
-        >>> optimizer, x = rpropx.adpbp90a(0.1), jnp.zeros(())
-        >>> state = optimizer.init(x)
-        >>> for grad, value in [(1.0, 3.0), (1.0, 2.0), (-1.0, 5.0)]:
-        ...     update, state = optimizer.update(jnp.array(grad), state, x, value=value)
-        ...     x = optax.apply_updates(x, update)
-        ...     print(f"{update + 0:.4f}")
-        -0.1000
-        -0.1800
-        0.2010
-
-    References:
-        Silva and Almeida, "Speeding up backpropagation", Advanced Neural Computers, 1990.
+    Attributes:
+        tolerance: The rise of the loss that is still accepted.
     """
-    settings = _checked(learning_rate, eta_minus, eta_plus, momentum, 0.0, bounds)
-    return Optimizer.of(AdpBP(name="adpbp90a", needs_value=True, **settings, steps_after_undo=True))
+
+    tolerance: Any
+
+    def step(
+        self, layout: Layout, parts: list[Part], state: AdpBPState, value: Any
+    ) -> tuple[list[Array], AdpBPState]:
+        # 1. Reject the point if its loss is more than `tolerance` above the last accepted one,
+        # unless an undo led to it.
+        loss = read_value(value, state.prev_value)
+        highest_accepted = state.prev_value + cast(self.tolerance, loss.value.dtype)
+        rejected = (loss.value > highest_accepted) & ~state.undid
+        return self._step_each_part(
+            _step_90b,
+            layout,
+            parts,
+            state,
+            loss_failed=loss.failed,
+            rejected=rejected,
+            value_to_remember=jnp.where(rejected & ~loss.failed, state.prev_value, loss.value),
+        )
 
 
-def adpbp90b(
-    learning_rate: PyTree = 0.1,
-    eta_minus: ArrayLike = 0.7,
-    eta_plus: ArrayLike = 1.2,
-    momentum: ArrayLike = 0.5,
-    *,
-    tolerance: ArrayLike = 1e-4,
-    bounds: Bounds | None = None,
-) -> optax.GradientTransformationExtraArgs:
-    """Adaptive backpropagation that undoes a bad step and waits. Needs `params` and `value=`.
+@jax.jit
+def _step_90b(
+    part: Part, last: _Memory, verdict: _Verdict, *, adapt: Adaptation, momentum: Any
+) -> _Outcome:
+    x, grad = cast((part.param, part.grad), last.rate.dtype)
+    failed = input_failed(grad, verdict.loss_failed, needs_finite_grad=True)
 
-    As `adpbp90a`, but if the loss exceeds the last accepted one by more than `tolerance`, the
-    update only undoes the last step. The call after that is always accepted.
+    # 2. Choose the origin. An undo aims at the last origin itself, because no step follows it.
+    origin = _origin(x, last, verdict, failed=failed, aim=last.origin)
+    recovery = Recovery(failed=failed, moved=_moved(x, last, verdict, origin=origin))
 
-    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
-    docs/choosing.md compares the optimizers.
+    # 3. Adapt the rate.
+    projected_grad = part.box.projected_gradient(x, grad)
+    rate = _adapted_rate(adapt, projected_grad, last, recovery)
 
-    Args:
-        learning_rate: The first rate η: a number, or a pytree like the parameters.
-        eta_minus: η⁻, in (0, 1). Shrinks a rate when its gradient changes sign.
-        eta_plus: η⁺, above 1. Grows a rate when its gradient keeps its sign.
-        momentum: The weight of the old velocity, in [0, 1).
-        tolerance: The rise of the loss that is still accepted, at least 0.
-        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+    # 4. Update the velocity, but not with the gradient of a rejected point.
+    velocity = _accelerate(part, grad, last, origin=origin, momentum=momentum)
+    velocity = recovery.zero_where_failed(jnp.where(verdict.rejected, last.velocity, velocity))
 
-    Examples:
-        >>> import jax.numpy as jnp, optax, rpropx
-        >>> optimizer, x = rpropx.adpbp90b(0.1), jnp.zeros(())
-        >>> state = optimizer.init(x)
-        >>> for grad, value in [(1.0, 3.0), (1.0, 2.0), (-1.0, 5.0), (1.0, 2.0)]:
-        ...     update, state = optimizer.update(jnp.array(grad), state, x, value=value)
-        ...     x = optax.apply_updates(x, update)
-        ...     print(f"{update + 0:.4f}")
-        -0.1000
-        -0.1800
-        0.1800
-        -0.1029
+    # 5. Go to the origin, and step from there unless the point was rejected.
+    step = _descend(part, origin=origin, rate=rate, velocity=velocity)
+    step = jnp.where(verdict.rejected, 0, step)
+    prev_grad = _gradient_to_remember(projected_grad, recovery, rate=rate)
+    return _Outcome(move=(origin - x) + step, memory=_Memory(rate, prev_grad, velocity, origin))
 
-    References:
-        Silva and Almeida, "Acceleration techniques for the backpropagation algorithm", Neural
-        Networks: EURASIP Workshop, 1990.
+
+def _origin(x: Array, last: _Memory, verdict: _Verdict, *, failed: Array, aim: Array) -> Array:
+    """The point to step from: the last origin after a bad step, and otherwise the current point.
+
+    An undo is rounded when it is added to a far-away point. After one, the current point is
+    therefore taken to be the `aim` of that update, and not `x`, where it landed.
     """
-    settings = _checked(learning_rate, eta_minus, eta_plus, momentum, tolerance, bounds)
-    return Optimizer.of(
-        AdpBP(name="adpbp90b", needs_value=True, **settings, steps_after_undo=False)
-    )
+    go_back = (verdict.rejected | failed) & verdict.has_origin
+    return jnp.where(go_back, last.origin, jnp.where(verdict.follows_undo, aim, x))
 
 
-def _checked(
-    learning_rate: PyTree, eta_minus: Any, eta_plus: Any, momentum: Any, tolerance: Any, bounds: Any
-) -> dict[str, Any]:
-    return dict(
-        learning_rate=checks.learning_rate(learning_rate),
-        bounds=check_bounds(bounds),
-        adaptation=check_adaptation(eta_minus=eta_minus, eta_plus=eta_plus),
-        momentum=checks.number(
-            "momentum", momentum, is_valid=lambda x: 0 <= x < 1, must_be="in [0, 1)", fix="Try 0.5."
-        ),
-        tolerance=checks.non_negative("tolerance", tolerance, fix="Try 1e-4."),
-    )
+def _moved(x: Array, last: _Memory, verdict: _Verdict, *, origin: Array) -> Array:
+    """Where the last update made a move that a failure takes back, to `origin`."""
+    # A failure leaves a remembered gradient of 0. So does a coordinate that coasts on its velocity,
+    # but that one has left its origin.
+    coasted = (x != origin) & ~verdict.follows_undo
+    return (last.prev_grad != 0) | coasted
+
+
+def _adapted_rate(adapt: Adaptation, grad: Array, last: _Memory, recovery: Recovery) -> Array:
+    """η after the sign rule. Where the input failed, it shrinks only together with an undo."""
+    signs = compare_signs(grad, last.prev_grad)
+    grow = signs.agree & ~recovery.failed
+    return adapt(last.rate, grow=grow, shrink=recovery.shrink(otherwise=signs.flip))
+
+
+def _accelerate(part: Part, grad: Array, last: _Memory, *, origin: Array, momentum: Any) -> Array:
+    """v ← g + momentum·v, with 0 where that would push `origin` against a face."""
+    dtype = last.velocity.dtype
+    velocity = clip_to_finite(grad + cast(momentum, dtype) * last.velocity, dtype)
+    return part.box.projected_gradient(origin, velocity)
+
+
+def _descend(part: Part, *, origin: Array, rate: Array, velocity: Array) -> Array:
+    """d = −η·v from `origin`, too short to overflow, and cut by the bounds."""
+    longest = longest_step(part.param.dtype)
+    return part.box.cut(origin, jnp.clip(-rate * velocity, -longest, longest))
+
+
+def _gradient_to_remember(grad: Array, recovery: Recovery, *, rate: Array) -> Array:
+    # It overwrites the old gradient, which `rate` has to read first.
+    return after(recovery.zero_where_failed(grad), rate)

@@ -1,4 +1,7 @@
-"""iRprop+ with full backtracking: a step that raises the loss is undone in every coordinate."""
+"""iRprop+ with full backtracking: a step that raises the loss is undone in every coordinate.
+
+`_judge` and `_step` follow the numbered list under `irprop_plus_full` in docs/algorithms.md.
+"""
 
 import dataclasses
 import functools
@@ -8,13 +11,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rpropx._core.leaves import Layout, PyTree, by_parts
-from rpropx._core.loss import no_value_yet, read_value
-from rpropx._core.packing import RESTED, STEPPED, Move, pack, unpack
-from rpropx._core.rule import Part, Rule, map_parts
+from rpropx._core.leaves import Layout, PyTree
+from rpropx._core.loss import Loss, no_value_yet, read_value
+from rpropx._core.packing import RESTED, STEPPED, Step, grad_signs_of, pack, step_sizes_of, unpack
+from rpropx._core.recovery import Recovery, input_failed
+from rpropx._core.rule import Part, Rule
 from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs
 from rpropx._core.vectors import all_of
 from rpropx._core.xla import after, computed_once
+
+# A step of up to this many automatic floors counts as the shortest possible. The floor follows the
+# parameter, which has moved since the step size was set.
+_FLOOR_MARGIN = 2
 
 
 class FullBacktrackingState(NamedTuple):
@@ -38,16 +46,52 @@ class FullBacktrackingState(NamedTuple):
 
     @property
     def step_sizes(self) -> PyTree:
-        return by_parts(lambda word: unpack(word).size, self.packed)
+        return step_sizes_of(self.packed)
 
     @property
     def prev_grad_signs(self) -> PyTree:
-        return by_parts(lambda word: unpack(word).grad_sign, self.packed)
+        return grad_signs_of(self.packed)
+
+
+class _Verdict(NamedTuple):
+    """What is decided about the current point, for all coordinates at once.
+
+    Attributes:
+        loss_failed: Whether its loss is NaN or +inf.
+        rejected: Whether it is worse than the last accepted point.
+        would_repeat: Whether the step after the rejection would lead to it again.
+    """
+
+    loss_failed: Array
+    rejected: Array
+    would_repeat: Array
+
+
+class _Memory(NamedTuple):
+    """One part's share of the state. Its `offset` is the step that is being judged."""
+
+    packed: Array
+    offset: Array
+
+
+class _Outcome(NamedTuple):
+    """One part's move is its `undo`, back to the accepted point, and then its `step` from there."""
+
+    undo: Array
+    step: Array
+    packed: Array
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class FullBacktracking(Rule):
+    """The rule of `irprop_plus_full`.
+
+    Attributes:
+        adaptation: The sign rule's factors and limits.
+        grad_threshold: Smaller partial derivatives count as 0. `None` skips the comparison.
+    """
+
     adaptation: Adaptation
     grad_threshold: Any
 
@@ -55,7 +99,7 @@ class FullBacktracking(Rule):
 
     def init(self, layout: Layout, sizes: list[Array]) -> FullBacktrackingState:
         return FullBacktrackingState(
-            packed=layout.join(pack(Move.at_rest(size)) for size in sizes),
+            packed=layout.join(pack(Step.at_rest(size)) for size in sizes),
             offsets=layout.join(map(jnp.zeros_like, sizes)),
             undos=layout.join(map(jnp.zeros_like, sizes)),
             accepted_value=no_value_yet(),
@@ -68,83 +112,103 @@ class FullBacktracking(Rule):
     def step(
         self, layout: Layout, parts: list[Part], state: FullBacktrackingState, value: Any
     ) -> tuple[list[Array], FullBacktrackingState]:
-        value, failed = read_value(value, state.accepted_value)
-        worse = value > state.accepted_value
-        offsets = layout.split(state.offsets)
-        columns = parts, layout.split(state.packed), offsets
-        settings = self.adaptation, self.grad_threshold
+        loss = read_value(value, state.accepted_value)
+        memories = layout.split_fields(_Memory(packed=state.packed, offset=state.offsets))
+        verdict = self._judge(loss, state.accepted_value, parts, memories)
 
-        def review() -> tuple[Array, Array]:
-            repeat = all_of(map(functools.partial(_repeats, *settings), *columns))
-            # If the shortest possible step is rejected, the loss itself has changed: accept it.
-            stale = all_of(map(_is_shortest, parts, offsets)) & ~all_of(x == 0 for x in offsets)
-            return ~stale, repeat & ~stale
+        flags = computed_once(verdict)
+        step = functools.partial(_step, adapt=self.adaptation, grad_threshold=self.grad_threshold)
+        outcomes = [step(part, memory, flags) for part, memory in zip(parts, memories)]
 
-        worse, repeat = lax.cond(worse & ~failed, review, lambda: (worse, jnp.zeros((), bool)))
-        step = functools.partial(_step, *settings, *computed_once(failed, worse, repeat))
-        words, offsets, undos = map_parts(step, 3, *columns)
-        return [*map(jnp.add, undos, offsets)], FullBacktrackingState(
-            packed=layout.join(words),
-            offsets=layout.join(offsets),
-            undos=layout.join(undos),
-            # A failed value reads as the largest number, so the point after it is accepted.
-            accepted_value=jnp.where(worse & ~failed, state.accepted_value, value),
-            undid=worse | failed,
+        # A failed loss is remembered as the largest number, so the point after it is accepted.
+        keep_value = verdict.rejected & ~loss.failed
+        return [outcome.undo + outcome.step for outcome in outcomes], FullBacktrackingState(
+            packed=layout.join(outcome.packed for outcome in outcomes),
+            offsets=layout.join(outcome.step for outcome in outcomes),
+            undos=layout.join(outcome.undo for outcome in outcomes),
+            accepted_value=jnp.where(keep_value, state.accepted_value, loss.value),
+            undid=verdict.rejected | loss.failed,
         )
 
+    def _judge(
+        self, loss: Loss, accepted_value: Array, parts: list[Part], memories: list[_Memory]
+    ) -> _Verdict:
+        # 1. Reject the point if its loss is above the accepted one. A tie is accepted.
+        worse = loss.value > accepted_value
 
-def _descend(part: Part, grad: Array, size: Array, back: Array) -> Array:
-    """−sign(g)·Δ, taken from the point that `back` leads to and cut by the bounds."""
-    step = jnp.where(grad > 0, -size, jnp.where(grad < 0, size, 0))
-    return step if part.box.is_open else part.box.cut(part.param.astype(size.dtype) + back, step)
+        # 2. Make sure that a rejection does not stall the run.
+        def guard_against_stalls() -> tuple[Array, Array]:
+            repeats = functools.partial(
+                _would_repeat, adapt=self.adaptation, grad_threshold=self.grad_threshold
+            )
+            would_repeat = all_of(map(repeats, parts, memories))
+            # If even the shortest possible step is worse, the loss itself has changed.
+            offsets = [memory.offset for memory in memories]
+            moved = ~all_of(offset == 0 for offset in offsets)
+            loss_changed = all_of(map(_is_shortest, parts, offsets)) & moved
+            return ~loss_changed, would_repeat & ~loss_changed
 
-
-@jax.jit
-def _is_shortest(part: Part, offset: Array) -> Array:
-    shortest = automatic_floor(part.param, offset.dtype)
-    return jnp.all(jnp.abs(offset) <= 2 * shortest)
-
-
-@jax.jit
-def _repeats(adapt: Adaptation, threshold: Any, part: Part, word: Array, offset: Array) -> Array:
-    """Whether the step that follows a rejection equals the rejected one."""
-    accepted, grad = unpack(word), part.significant_grad(threshold)
-    size = adapt(
-        accepted.size, shrink=compare_signs(grad, accepted.grad_sign).flip, param=part.param
-    )
-    size = unpack(pack(Move.at_rest(size))).size
-    return jnp.all(_descend(part, grad, size, -offset) == offset)
+        # The guards read every coordinate, so they run only when they can matter.
+        rejected, would_repeat = lax.cond(
+            worse & ~loss.failed, guard_against_stalls, lambda: (worse, jnp.zeros((), bool))
+        )
+        return _Verdict(loss_failed=loss.failed, rejected=rejected, would_repeat=would_repeat)
 
 
 @jax.jit
 def _step(
-    adapt: Adaptation,
-    threshold: Any,
-    loss_failed: Array,
-    worse: Array,
-    repeat: Array,
-    part: Part,
-    word: Array,
-    offset: Array,
-) -> tuple[Array, Array, Array]:
-    accepted = unpack(word)
-    grad = part.significant_grad(threshold)
-    failed = jnp.isnan(grad) | loss_failed
-    grad = jnp.where(failed, 0, grad)
-    agree, flip = compare_signs(grad, accepted.grad_sign)
+    part: Part, memory: _Memory, verdict: _Verdict, *, adapt: Adaptation, grad_threshold: Any
+) -> _Outcome:
+    accepted = unpack(memory.packed)
+    grad = part.significant_grad(grad_threshold)
+    recovery = Recovery(failed=input_failed(grad, verdict.loss_failed), moved=memory.offset != 0)
+    grad = recovery.zero_where_failed(grad)
 
-    grow = agree & ~worse & (part.box.projected_gradient(part.param, grad) != 0)
-    shrink = flip | repeat | failed & (offset != 0)
-    size = adapt(accepted.size, grow=grow, shrink=shrink, param=part.param)
-    keep_sign = worse & ~failed
-    word = pack(
-        Move(
-            size,
-            jnp.where(keep_sign, accepted.downward, grad > 0),
-            jnp.where(keep_sign, accepted.kind, jnp.where(grad != 0, STEPPED, RESTED)),
-        )
+    # 3. Adapt the step size, against the sign at the accepted point. A rejected point grows none.
+    signs = compare_signs(grad, accepted.grad_sign)
+    can_move = part.box.projected_gradient(part.param, grad) != 0
+    size = adapt(
+        accepted.size,
+        grow=signs.agree & ~verdict.rejected & can_move,
+        shrink=signs.flip | verdict.would_repeat | recovery.undo,
+        param=part.param,
     )
 
-    back = jnp.where(worse | failed, -offset, 0)
-    step = _descend(part, grad, unpack(word).size, back)
-    return word, after(step, back), back
+    # 4. At an accepted point, remember the new sign. At a rejected one, keep the old, and go back.
+    keep_sign = verdict.rejected & ~recovery.failed
+    downward = jnp.where(keep_sign, accepted.downward, grad > 0)
+    kind = jnp.where(keep_sign, accepted.kind, jnp.where(grad != 0, STEPPED, RESTED))
+    packed = pack(Step(size=size, downward=downward, kind=kind))
+    undo = jnp.where(verdict.rejected | recovery.failed, -memory.offset, 0)
+
+    # 5. Step from the accepted point, against the gradient that was just received.
+    step = _descend(part, grad, size=unpack(packed).size, undo=undo)
+    # `step` overwrites the old offset, which `undo` has to read first.
+    return _Outcome(undo=undo, step=after(step, undo), packed=packed)
+
+
+def _descend(part: Part, grad: Array, *, size: Array, undo: Array) -> Array:
+    """−sign(g)·Δ, taken from the point that `undo` leads to and cut by the bounds."""
+    step = jnp.where(grad > 0, -size, jnp.where(grad < 0, size, 0))
+    if part.box.is_open:
+        return step
+    return part.box.cut(part.param.astype(size.dtype) + undo, step)
+
+
+@jax.jit
+def _would_repeat(part: Part, memory: _Memory, *, adapt: Adaptation, grad_threshold: Any) -> Array:
+    """Whether the step that follows a rejection equals the rejected one."""
+    accepted = unpack(memory.packed)
+    grad = part.significant_grad(grad_threshold)
+    flip = compare_signs(grad, accepted.grad_sign).flip
+    size = adapt(accepted.size, shrink=flip, param=part.param)
+    # Packing rounds the size, and the rejected step was made with a rounded one.
+    size = unpack(pack(Step.at_rest(size))).size
+    return jnp.all(_descend(part, grad, size=size, undo=-memory.offset) == memory.offset)
+
+
+@jax.jit
+def _is_shortest(part: Part, offset: Array) -> Array:
+    """Whether the step `offset` is at the resolution of the parameters in every coordinate."""
+    floor = automatic_floor(part.param, offset.dtype)
+    return jnp.all(jnp.abs(offset) <= _FLOOR_MARGIN * floor)

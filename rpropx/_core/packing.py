@@ -1,11 +1,12 @@
-"""One float per coordinate holds all that an elementwise Rprop remembers.
+"""A *packed step*: one float per coordinate with all that an Rprop remembers of its last move.
 
-    sign bit         the direction of the last move
-    last two bits    the kind of that move
+    sign bit         the direction of the move
+    last two bits    its kind
     the other bits   its length, which is also the step size
 
-The update is then a function of the new word alone, so XLA works in place and copies nothing. The
-price is a step size that is rounded to 22 significant bits in float32, and to 51 in float64.
+The update is then a function of the new packed step alone, so XLA works in place and copies
+nothing. The price is a step size that is rounded to 22 significant bits in float32, and to 51 in
+float64. Checkpoints hold packed steps, so the meaning of these bits cannot change.
 """
 
 from typing import Any, NamedTuple
@@ -14,67 +15,92 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-RESTED = 0  # did not move
-STEPPED = 1  # moved against the gradient
-BACKTRACKED = 2  # took a step back after a flip; the shrink is still due
-RETREATED = 3  # took a move back after non-finite input; the shrink is still due
+from rpropx._core.leaves import PyTree, by_parts
+
+# The two kinds that all rules share. A rule may give 2 and 3 meanings of its own.
+RESTED = 0  # The coordinate did not move, and remembers no sign.
+STEPPED = 1  # It moved against the gradient, and so remembers the gradient's sign.
+
+_KIND_BITS = 0b11
 
 
-class Move(NamedTuple):
+class Step(NamedTuple):
+    """An unpacked step.
+
+    Attributes:
+        size: The step size Δ, which is positive.
+        downward: Whether the move lowers the parameter, as a positive gradient asks for.
+        kind: What the move was: `RESTED`, `STEPPED`, or a kind of the rule's own.
+    """
+
     size: Array
     downward: Array
     kind: Array
 
     @classmethod
-    def at_rest(cls, size: Array) -> "Move":
-        return cls(size, jnp.array(False), jnp.array(RESTED))
+    def at_rest(cls, size: Array) -> "Step":
+        return cls(size=size, downward=jnp.array(False), kind=jnp.array(RESTED))
 
     @property
     def grad_sign(self) -> Array:
-        """The remembered sign of the gradient. Only a step leaves one."""
+        """The remembered sign of the gradient, which is 0 unless the kind is `STEPPED`."""
         one = jnp.ones_like(self.size)
         return jnp.where(self.kind == STEPPED, jnp.where(self.downward, one, -one), 0)
 
-    @property
-    def shrink_due(self) -> Array:
-        return self.kind >= BACKTRACKED
+
+@jax.jit
+def pack(step: Step) -> Array:
+    return _pack(step.size, step.downward, step.kind)
+
+
+def unpack(packed: Array) -> Step:
+    return Step(size=jnp.abs(_signed_size(packed)), downward=_bits(packed) < 0, kind=_kind(packed))
+
+
+def displacement(packed: Array) -> Array:
+    """How far the step moves its parameter: ±Δ, or 0 at rest."""
+    return jnp.where(_kind(packed) == RESTED, 0, _signed_size(packed))
+
+
+def step_sizes_of(packed: PyTree) -> PyTree:
+    """The step sizes in a state's tree of packed steps."""
+    return by_parts(lambda part: unpack(part).size, packed)
+
+
+def grad_signs_of(packed: PyTree) -> PyTree:
+    """The remembered signs in a state's tree of packed steps."""
+    return by_parts(lambda part: unpack(part).grad_sign, packed)
 
 
 def _bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    return lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}"))
 
 
-@jax.jit
-def pack(move: Move) -> Array:
-    return _pack(*move)
-
-
-def unpack(word: Array) -> Move:
-    return Move(jnp.abs(_signed_size(word)), _bits(word) < 0, _bits(word) & 3)
-
-
-def displacement(word: Array) -> Array:
-    return jnp.where(_bits(word) & 3 == RESTED, 0, _signed_size(word))
+def _kind(packed: Array) -> Array:
+    return _bits(packed) & _KIND_BITS
 
 
 # Bit casts have no derivative, so both directions spell theirs out.
 @jax.custom_jvp
 def _pack(size: Array, downward: Array, kind: Array) -> Array:
     bits = _bits(size)
-    word = lax.bitcast_convert_type((bits + 1) & ~3 | kind.astype(bits.dtype), size.dtype)
-    # End on an operation of two arrays. After a bit cast XLA would repeat the whole rule inside
-    # the loop that moves the parameters, and copy the old state for it.
-    return jnp.where(downward, -word, word)
+    # Adding 1 before the last two bits are cleared rounds to the nearest size, and ties down.
+    size_bits = (bits + 1) & ~_KIND_BITS
+    magnitude = lax.bitcast_convert_type(size_bits | kind.astype(bits.dtype), size.dtype)
+    # The sign is set last, and by a select. After a final bit cast XLA would repeat the whole rule
+    # inside the loop that moves the parameters, and copy the old state for it.
+    return jnp.where(downward, -magnitude, magnitude)
 
 
 @_pack.defjvp
 def _pack_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
-    return _pack(*primals), jnp.where(primals[1], -tangents[0], tangents[0])
+    step, tangent = Step(*primals), Step(*tangents)
+    return _pack(*step), jnp.where(step.downward, -tangent.size, tangent.size)
 
 
 @jax.custom_jvp
-def _signed_size(word: Array) -> Array:
-    return lax.bitcast_convert_type(_bits(word) & ~3, word.dtype)
+def _signed_size(packed: Array) -> Array:
+    return lax.bitcast_convert_type(_bits(packed) & ~_KIND_BITS, packed.dtype)
 
 
-_signed_size.defjvps(lambda tangent, result, word: tangent)
+_signed_size.defjvps(lambda tangent, result, packed: tangent)

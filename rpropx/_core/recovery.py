@@ -14,31 +14,38 @@ import jax.numpy as jnp
 from jax import Array
 
 
+def input_failed(
+    grad: Array, loss_failed: Array | None = None, *, needs_finite_grad: bool = False
+) -> Array:
+    """Where the input is unusable: at each NaN in `grad`, and everywhere if the loss failed.
+
+    An infinite partial derivative still has a sign, so it fails only with `needs_finite_grad`.
+    """
+    grad_failed = ~jnp.isfinite(grad) if needs_finite_grad else jnp.isnan(grad)
+    return grad_failed if loss_failed is None else grad_failed | loss_failed
+
+
 class Recovery(NamedTuple):
-    """The answer to one update's input, for each coordinate.
+    """Which coordinates go on, which take their last move back, and which wait.
 
     Attributes:
         failed: Where the input is unusable. No step is taken there, and nothing is learned.
-        undo: Where, in addition, the last move is to be taken back and its step size is to shrink.
+        moved: Where the last update made a move. It is false where that update failed too, which is
+            what keeps a move from being undone twice.
     """
 
     failed: Array
-    undo: Array
+    moved: Array
+
+    @property
+    def undo(self) -> Array:
+        """Where the last move is to be taken back, and its step size is to shrink."""
+        return self.failed & self.moved
+
+    def shrink(self, *, otherwise: Array) -> Array:
+        """Where a step size shrinks: with an undo, or on usable input where `otherwise` says so."""
+        return jnp.where(self.failed, self.moved, otherwise)
 
     def zero_where_failed(self, x: Array) -> Array:
         """`x`, with nothing in it that came from unusable input."""
         return jnp.where(self.failed, 0, x)
-
-
-def undo_once(*, grad_failed: Array, loss_failed: Array | None = None, moved: Array) -> Recovery:
-    """Decide which coordinates go on, which take their move back, and which wait.
-
-    Args:
-        grad_failed: Where the partial derivative is unusable. That affects only its coordinate.
-        loss_failed: Whether the loss is unusable, or `None` for a rule that does not see the loss.
-            That affects every coordinate.
-        moved: Where the last update made a move. It must be false where that update failed, which
-            is what keeps a move from being undone twice.
-    """
-    failed = grad_failed if loss_failed is None else grad_failed | loss_failed
-    return Recovery(failed=failed, undo=failed & moved)

@@ -1,7 +1,6 @@
 """What an algorithm has to provide, and what it is given. `optimizer` does all the rest."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -69,9 +68,3 @@ class Rule:
     ) -> tuple[list[Array], Any]:
         """The move of each part, in its working dtype, and the next state."""
         raise NotImplementedError
-
-
-def map_parts(step: Callable[..., tuple], outputs: int, *columns: list[Any]) -> list[list[Any]]:
-    """Call `step` on each part, and return one list per output."""
-    rows = [*map(step, *columns)]
-    return [[row[i] for row in rows] for i in range(outputs)]

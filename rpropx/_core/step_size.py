@@ -79,7 +79,7 @@ def longest_step(dtype: Any) -> float:
 
 
 def check_adaptation(
-    *, eta_minus: Any, eta_plus: Any, min_step_size: Any = None, max_step_size: Any = None
+    eta_minus: Any, eta_plus: Any, min_step_size: Any = None, max_step_size: Any = None
 ) -> Adaptation:
     """An `Adaptation` from a user's arguments."""
     eta_minus = checks.number(

@@ -1,20 +1,26 @@
-"""Identities that steer XLA's CPU compiler. Each is explained in docs/performance.md."""
+"""Identities that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what each buys."""
 
+from typing import TypeVar
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+Flags = TypeVar("Flags")
 
-def computed_once(*flags: Array) -> tuple[Array, ...]:
-    """Scalar flags, kept out of the loops over the parameters that read them.
+
+def computed_once(flags: Flags) -> Flags:
+    """A pytree of scalar flags, kept out of the loops over the parameters that read them.
 
     XLA would recompute them from their float operands inside each loop, and LLVM does not vectorize
-    such a loop when its length does not divide evenly among the threads.
+    such a loop when its length does not divide evenly among the threads. XLA fuses nothing across a
+    branch, so each flag passes through one.
     """
 
-    def through_a_branch() -> tuple[Array, ...]:
-        return tuple(lax.cond(flag, lambda: True, lambda: False) for flag in flags)
+    def through_branches() -> Flags:
+        return jax.tree.map(lambda flag: lax.cond(flag, lambda: True, lambda: False), flags)
 
-    return lax.platform_dependent(cpu=through_a_branch, default=lambda: flags)
+    return lax.platform_dependent(cpu=through_branches, default=lambda: flags)
 
 
 def after(x: Array, earlier: Array) -> Array:

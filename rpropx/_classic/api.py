@@ -1,10 +1,11 @@
-"""The five classic Rprops and the un-negated forms, as users call them."""
+"""The seven published rules, and the `scale_by_*` forms of two of them, as users call them."""
 
 from typing import Any
 
 import optax
 from jax.typing import ArrayLike
 
+from rpropx._classic.adpbp import AdpBP90a, AdpBP90b
 from rpropx._classic.elementwise import (
     Elementwise,
     backtrack,
@@ -17,7 +18,7 @@ from rpropx._core import checks
 from rpropx._core.bounds import Bounds, check_bounds
 from rpropx._core.leaves import PyTree
 from rpropx._core.optimizer import Optimizer
-from rpropx._core.step_size import check_adaptation
+from rpropx._core.step_size import Adaptation, check_adaptation
 
 
 def rprop_minus(
@@ -64,14 +65,17 @@ def rprop_minus(
         Riedmiller, "Advanced supervised learning in multi-layer perceptrons: from backpropagation
         to adaptive learning algorithms", Computer Standards & Interfaces 16, 1994.
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = Elementwise(
+        name="rprop_minus",
+        on_flip=keep_stepping,
+        needs_value=False,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
+        adaptation=adaptation,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=check_bounds(bounds),
     )
-    return Optimizer.of(
-        Elementwise(
-            name="rprop_minus", needs_value=False, **settings, on_flip=keep_stepping, negated=True
-        )
-    )
+    return Optimizer.of(rule)
 
 
 def rprop_plus(
@@ -118,14 +122,17 @@ def rprop_plus(
         Riedmiller and Braun, "A direct adaptive method for faster backpropagation learning: the
         RPROP algorithm", IEEE International Conference on Neural Networks, 1993.
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = Elementwise(
+        name="rprop_plus",
+        on_flip=backtrack,
+        needs_value=False,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
+        adaptation=adaptation,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=check_bounds(bounds),
     )
-    return Optimizer.of(
-        Elementwise(
-            name="rprop_plus", needs_value=False, **settings, on_flip=backtrack, negated=True
-        )
-    )
+    return Optimizer.of(rule)
 
 
 def irprop_minus(
@@ -173,12 +180,17 @@ def irprop_minus(
         Igel and Hüsken, "Empirical evaluation of the improved Rprop learning algorithms",
         Neurocomputing 50, 2003.
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = Elementwise(
+        name="irprop_minus",
+        on_flip=rest,
+        needs_value=False,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
+        adaptation=adaptation,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=check_bounds(bounds),
     )
-    return Optimizer.of(
-        Elementwise(name="irprop_minus", needs_value=False, **settings, on_flip=rest, negated=True)
-    )
+    return Optimizer.of(rule)
 
 
 def irprop_plus(
@@ -225,18 +237,17 @@ def irprop_plus(
         Igel and Hüsken, "Empirical evaluation of the improved Rprop learning algorithms",
         Neurocomputing 50, 2003.
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = Elementwise(
+        name="irprop_plus",
+        on_flip=backtrack_if_worse,
+        needs_value=True,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
+        adaptation=adaptation,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=check_bounds(bounds),
     )
-    return Optimizer.of(
-        Elementwise(
-            name="irprop_plus",
-            needs_value=True,
-            **settings,
-            on_flip=backtrack_if_worse,
-            negated=True,
-        )
-    )
+    return Optimizer.of(rule)
 
 
 def irprop_plus_full(
@@ -284,10 +295,119 @@ def irprop_plus_full(
         Igel, Heidrich-Meisner and Glasmachers, "Shark", Journal of Machine Learning Research 9,
         2008, where it is `IRpropPlusFull`.
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = FullBacktracking(
+        name="irprop_plus_full",
+        needs_value=True,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
+        adaptation=adaptation,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=check_bounds(bounds),
     )
-    return Optimizer.of(FullBacktracking(name="irprop_plus_full", needs_value=True, **settings))
+    return Optimizer.of(rule)
+
+
+def adpbp90a(
+    learning_rate: PyTree = 0.1,
+    eta_minus: ArrayLike = 0.7,
+    eta_plus: ArrayLike = 1.2,
+    momentum: ArrayLike = 0.5,
+    *,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adaptive backpropagation that undoes a bad step and steps on. Needs `params` and `value=`.
+
+    A step is v ← g + momentum·v and d = −η·v, with one rate η per coordinate that Rprop's sign rule
+    adapts. If the loss rose, the last step is undone first. Keep it last in a chain.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first rate η: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a rate when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a rate when its gradient keeps its sign.
+        momentum: The weight of the old velocity, in [0, 1).
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.adpbp90a(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad, value in [(1.0, 3.0), (1.0, 2.0), (-1.0, 5.0)]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x, value=value)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        -0.1800
+        0.2010
+
+    References:
+        Silva and Almeida, "Speeding up backpropagation", Advanced Neural Computers, 1990.
+    """
+    rule = AdpBP90a(
+        name="adpbp90a",
+        needs_value=True,
+        learning_rate=checks.learning_rate(learning_rate),
+        bounds=check_bounds(bounds),
+        adaptation=check_adaptation(eta_minus, eta_plus),
+        momentum=_check_momentum(momentum),
+    )
+    return Optimizer.of(rule)
+
+
+def adpbp90b(
+    learning_rate: PyTree = 0.1,
+    eta_minus: ArrayLike = 0.7,
+    eta_plus: ArrayLike = 1.2,
+    momentum: ArrayLike = 0.5,
+    *,
+    tolerance: ArrayLike = 1e-4,
+    bounds: Bounds | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Adaptive backpropagation that undoes a bad step and waits. Needs `params` and `value=`.
+
+    As `adpbp90a`, but if the loss exceeds the last accepted one by more than `tolerance`, the
+    update only undoes the last step. The call after that is always accepted.
+
+    For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
+    docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first rate η: a number, or a pytree like the parameters.
+        eta_minus: η⁻, in (0, 1). Shrinks a rate when its gradient changes sign.
+        eta_plus: η⁺, above 1. Grows a rate when its gradient keeps its sign.
+        momentum: The weight of the old velocity, in [0, 1).
+        tolerance: The rise of the loss that is still accepted, at least 0.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, rpropx
+        >>> optimizer, x = rpropx.adpbp90b(0.1), jnp.zeros(())
+        >>> state = optimizer.init(x)
+        >>> for grad, value in [(1.0, 3.0), (1.0, 2.0), (-1.0, 5.0), (1.0, 2.0)]:
+        ...     update, state = optimizer.update(jnp.array(grad), state, x, value=value)
+        ...     x = optax.apply_updates(x, update)
+        ...     print(f"{update + 0:.4f}")
+        -0.1000
+        -0.1800
+        0.1800
+        -0.1029
+
+    References:
+        Silva and Almeida, "Acceleration techniques for the backpropagation algorithm", Neural
+        Networks: EURASIP Workshop, 1990.
+    """
+    rule = AdpBP90b(
+        name="adpbp90b",
+        needs_value=True,
+        learning_rate=checks.learning_rate(learning_rate),
+        bounds=check_bounds(bounds),
+        adaptation=check_adaptation(eta_minus, eta_plus),
+        momentum=_check_momentum(momentum),
+        tolerance=checks.non_negative("tolerance", tolerance, fix="Try 1e-4."),
+    )
+    return Optimizer.of(rule)
 
 
 def scale_by_rprop_minus(
@@ -315,18 +435,18 @@ def scale_by_rprop_minus(
         -0.0500
         0.0250
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, None
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = Elementwise(
+        name="scale_by_rprop_minus",
+        on_flip=keep_stepping,
+        uphill=True,
+        needs_value=False,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
+        adaptation=adaptation,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=None,
     )
-    return Optimizer.of(
-        Elementwise(
-            name="scale_by_rprop_minus",
-            needs_value=False,
-            **settings,
-            on_flip=keep_stepping,
-            negated=False,
-        )
-    )
+    return Optimizer.of(rule)
 
 
 def scale_by_irprop_minus(
@@ -354,45 +474,35 @@ def scale_by_irprop_minus(
         -0.0500
         0.0000
     """
-    settings = _checked(
-        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, None
-    )
-    return Optimizer.of(
-        Elementwise(
-            name="scale_by_irprop_minus", needs_value=False, **settings, on_flip=rest, negated=False
-        )
-    )
-
-
-def _checked(
-    learning_rate: PyTree,
-    eta_minus: Any,
-    eta_plus: Any,
-    min_step_size: Any,
-    max_step_size: Any,
-    grad_threshold: Any,
-    bounds: Any,
-) -> dict[str, Any]:
-    adaptation = check_adaptation(
-        eta_minus=eta_minus,
-        eta_plus=eta_plus,
-        min_step_size=min_step_size,
-        max_step_size=max_step_size,
-    )
-    learning_rate = checks.learning_rate(
-        learning_rate,
-        min_step_size=adaptation.min_step_size,
-        max_step_size=adaptation.max_step_size,
-    )
-    threshold = checks.non_negative(
-        "grad_threshold",
-        grad_threshold,
-        fix="Pass 0 to use every gradient.",
-    )
-    unused = isinstance(threshold, float) and threshold == 0
-    return dict(
-        learning_rate=learning_rate,
-        bounds=check_bounds(bounds),
+    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
+    rule = Elementwise(
+        name="scale_by_irprop_minus",
+        on_flip=rest,
+        uphill=True,
+        needs_value=False,
+        learning_rate=_check_first_steps(learning_rate, adaptation),
         adaptation=adaptation,
-        grad_threshold=None if unused else threshold,
+        grad_threshold=_check_threshold(grad_threshold),
+        bounds=None,
+    )
+    return Optimizer.of(rule)
+
+
+def _check_first_steps(learning_rate: PyTree, limits: Adaptation) -> PyTree:
+    return checks.learning_rate(
+        learning_rate, min_step_size=limits.min_step_size, max_step_size=limits.max_step_size
+    )
+
+
+def _check_threshold(grad_threshold: Any) -> Any:
+    """The threshold, or `None` for a plain 0, so that the default compiles no comparison."""
+    threshold = checks.non_negative(
+        "grad_threshold", grad_threshold, fix="Pass 0 to use every gradient."
+    )
+    return None if isinstance(threshold, float) and threshold == 0 else threshold
+
+
+def _check_momentum(momentum: Any) -> Any:
+    return checks.number(
+        "momentum", momentum, is_valid=lambda x: 0 <= x < 1, must_be="in [0, 1)", fix="Try 0.5."
     )

@@ -1,0 +1,51 @@
+"""`minibatch_rprop` as users call it."""
+
+import optax
+
+from rpropx._core import checks
+from rpropx._core.bounds import Bounds, check_bounds
+from rpropx._core.leaves import PyTree
+from rpropx._core.optimizer import Optimizer
+from rpropx._minibatch.rule import Minibatch
+
+
+def minibatch_rprop(
+    learning_rate: PyTree = 0.02, *, bounds: Bounds | None = None
+) -> optax.GradientTransformationExtraArgs:
+    """Rprop for mini-batches and other noisy gradients. Needs `params`, and no `value=`.
+
+    It needs no rate search, no schedule and no run length. Rprop's sign rule adapts the step sizes
+    from the net movement over windows of 70 steps and more, which noise rarely flips. The
+    parameters follow a running average, so they are ready to use at any step.
+
+    For full batches use `accelerated_rprop`; docs/choosing.md compares the optimizers.
+
+    Args:
+        learning_rate: The first step size: a number, or a pytree like the parameters. It is reached
+            over the first 40 steps. A matrix of small entries starts with less, down to a fifth.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+
+    Examples:
+        One row at a time, it finds the mean of nine zeros and a ten, and not their median.
+
+        >>> import jax, jax.numpy as jnp, rpropx
+        >>> optimizer, x = rpropx.minibatch_rprop(), jnp.zeros(())
+        >>> def step(carry, row):
+        ...     x, state = carry
+        ...     update, state = optimizer.update(2 * (x - row), state, x)
+        ...     return (x + update, state), None
+        >>> rows = jnp.tile(jnp.zeros(10).at[9].set(10), 500)
+        >>> (x, _), _ = jax.lax.scan(step, (x, optimizer.init(x)), rows)
+        >>> print(f"{x:.1f}")
+        1.0
+
+    References:
+        docs/minibatch.md has the algorithm and its measurements.
+    """
+    rule = Minibatch(
+        name="minibatch_rprop",
+        needs_value=False,
+        learning_rate=checks.learning_rate(learning_rate),
+        bounds=check_bounds(bounds),
+    )
+    return Optimizer.of(rule)
