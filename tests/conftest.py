@@ -1,13 +1,37 @@
+"""The suite runs on JAX's default device: a GPU where there is one, and otherwise the CPU."""
+
 import os
+from pathlib import Path
 
 import jax
 import pytest
-from hypothesis import settings
 
 os.environ["MPLBACKEND"] = "agg"
+# Child processes and notebooks test this checkout too, whether or not it is installed.
+paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+# Several processes share one GPU, so none may take most of its memory at the start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
 jax.config.update("jax_num_cpu_devices", 4)
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
-settings.load_profile("seeded")
+if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
+    jax.config.update("jax_platforms", jax.config.jax_platforms + ",cpu")
+if jax.default_backend() != "cpu":
+    # The tests' own losses would otherwise multiply matrices with ten bits of mantissa.
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_report_header():
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+@pytest.fixture
+def cpu_devices():
+    """Four CPU devices, of which the first is the default during this test."""
+    devices = jax.devices("cpu")
+    with jax.default_device(devices[0]):
+        yield devices
 
 
 @pytest.fixture

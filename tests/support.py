@@ -1,5 +1,7 @@
 """The optimizers under test, and the loops that drive them."""
 
+import inspect
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,29 +10,78 @@ import pytest
 
 import rpropx
 
+
+def variant(factory, *, needs_value, local, own_kernel=True, **settings):
+    """`factory` with `settings` filled in, and with the traits that the shared suites ask about.
+
+    Args:
+        needs_value: Whether `update` refuses to run without the loss.
+        local: Whether an update needs no communication between devices.
+        own_kernel: False if another entry runs nearly the same code. Then this one gets only the
+            first case of a `matrix`, and is left out of `KERNELS`.
+    """
+
+    def make(*args, **kwargs):
+        return factory(*args, **settings | kwargs)
+
+    # `optax.inject_hyperparams` reads the signature, and must leave the settings alone.
+    arguments = inspect.signature(factory).parameters.values()
+    make.__signature__ = inspect.Signature([x for x in arguments if x.name not in settings])
+    make.__name__ = factory.__name__
+    make.needs_value, make.local, make.own_kernel = needs_value, local, own_kernel
+    return make
+
+
+# An optimizer joins every shared suite through one line here. So does one with other settings:
+#     "short_memory": variant(rpropx.accelerated_rprop, memory=2, needs_value=True, local=False),
+OPTIMIZERS = {
+    "rprop_minus": variant(rpropx.rprop_minus, needs_value=False, local=True, own_kernel=False),
+    "rprop_plus": variant(rpropx.rprop_plus, needs_value=False, local=True, own_kernel=False),
+    "irprop_minus": variant(rpropx.irprop_minus, needs_value=False, local=True, own_kernel=False),
+    "irprop_plus": variant(rpropx.irprop_plus, needs_value=True, local=True),
+    "irprop_plus_full": variant(rpropx.irprop_plus_full, needs_value=True, local=False),
+    "adpbp90a": variant(rpropx.adpbp90a, needs_value=True, local=True),
+    "adpbp90b": variant(rpropx.adpbp90b, needs_value=True, local=True, own_kernel=False),
+    "accelerated_rprop": variant(rpropx.accelerated_rprop, needs_value=True, local=False),
+    "minibatch_rprop": variant(rpropx.minibatch_rprop, needs_value=False, local=False),
+}
+KERNELS = [name for name, make in OPTIMIZERS.items() if make.own_kernel]
+NEED_VALUE = [name for name, make in OPTIMIZERS.items() if make.needs_value]
 ELEMENTWISE = ["rprop_minus", "rprop_plus", "irprop_minus", "irprop_plus"]
 RPROPS = [*ELEMENTWISE, "irprop_plus_full"]
 ADPBPS = ["adpbp90a", "adpbp90b"]
 CLASSIC = RPROPS + ADPBPS
 
-# A new optimizer joins every shared suite through one line here.
-OPTIMIZERS = {
-    "rprop_minus": dict(needs_value=False, local=True),
-    "rprop_plus": dict(needs_value=False, local=True),
-    "irprop_minus": dict(needs_value=False, local=True),
-    "irprop_plus": dict(needs_value=True, local=True),
-    "irprop_plus_full": dict(needs_value=True, local=False),
-    "adpbp90a": dict(needs_value=True, local=True),
-    "adpbp90b": dict(needs_value=True, local=True),
-    "accelerated_rprop": dict(needs_value=True, local=False),
-    "minibatch_rprop": dict(needs_value=False, local=False),
-}
-NEED_VALUE = [name for name, traits in OPTIMIZERS.items() if traits["needs_value"]]
+slow = pytest.mark.slow
 
 
-def each(names=OPTIMIZERS):
-    """Run a test once for each optimizer's factory, passed as `make`."""
-    return pytest.mark.parametrize("make", [getattr(rpropx, n) for n in names], ids=list(names))
+def each(names=OPTIMIZERS, quick=OPTIMIZERS):
+    """Run a test once for each optimizer's factory, passed as `make`.
+
+    Those in `quick` belong to the quick tier, and the others to the slow one.
+    """
+    cases = [pytest.param(OPTIMIZERS[n], id=n, marks=() if n in quick else slow) for n in names]
+    return pytest.mark.parametrize("make", cases)
+
+
+def matrix(arguments, cases, names=OPTIMIZERS, quick=()):
+    """Run a test for each kernel in each of `cases`, and for the other optimizers in the first.
+
+    So put the most demanding case first. Only that one is quick, for the optimizers in `quick`.
+    `arguments` and `cases` are as in `pytest.mark.parametrize`, with the names in one string.
+    """
+    rows = [case if "," in arguments else (case,) for case in cases]
+    cells = [
+        pytest.param(
+            OPTIMIZERS[name],
+            *row,
+            id="-".join([name, *map(str, row)]),
+            marks=() if i == 0 and name in quick else slow,
+        )
+        for name in names
+        for i, row in enumerate(rows if name in KERNELS else rows[:1])
+    ]
+    return pytest.mark.parametrize(f"make, {arguments}", cells)
 
 
 def stepper(optimizer, loss):

@@ -139,7 +139,7 @@ def ellipsoid(x):
 @each(RPROPS + ADPBPS)
 @pytest.mark.parametrize(("loss", "size"), [(ellipsoid, 5), (rosenbrock, 3)])
 def test_sharks_own_test(make, loss, size, x64):
-    steps = 1000 if loss is ellipsoid else 10_000 if make is rpropx.irprop_plus else 100_000
+    steps = 1000 if loss is ellipsoid else 10_000 if make.__name__ == "irprop_plus" else 100_000
     step = stepper(make(), loss)
 
     def best_value(x):

@@ -86,7 +86,13 @@ TREES = [
 
 
 @pytest.mark.parametrize("name", CLASSIC)
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 @given(tree=st.sampled_from(TREES), seed=st.integers(0, 2**32), threshold=st.sampled_from([0, 0.3]))
 def test_agrees_with_scalar_rule(name, tree, seed, threshold, x64):
     rng, params = np.random.default_rng(seed), tree()

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support import OPTIMIZERS, each
+from support import each
 
 import rpropx
 
@@ -59,7 +59,7 @@ def test_sharded_run_equals_one_device(make, axis_type, bounds, x64):
                 assert not after.sharding.is_fully_replicated
         text = step.lower(params, state, 1.0, params).compile().as_text()
     chex.assert_trees_all_close(*jax.device_get((params, expected)), rtol=1e-6)
-    if OPTIMIZERS[make.__name__]["local"]:
+    if make.local:
         assert not re.search("all-reduce|all-gather|all-to-all|collective-permute", text)
 
 
