@@ -23,6 +23,8 @@ from rpropx._minibatch.state import MinibatchState
 from rpropx._minimize.api import minimize
 from rpropx._minimize.history import History
 from rpropx._minimize.result import Result, RunState, Status
+from rpropx._upgrade import pickles as _pickles
+from rpropx._upgrade.api import upgrade
 from rpropx._wrappers.accumulate import AccumulateState, accumulate
 from rpropx._wrappers.chunked import chunked
 from rpropx._wrappers.with_value import with_value
@@ -63,5 +65,8 @@ __all__ = [
     "scale_by_irprop_minus",
     "scale_by_rprop_minus",
     "step_sizes",
+    "upgrade",
     "with_value",
 ]
+
+_pickles.register([globals()[name] for name in __all__])

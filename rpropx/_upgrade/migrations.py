@@ -1,0 +1,48 @@
+"""The layouts of earlier releases, and the way from each to today's.
+
+A state without a `version` field has version 1. To change a layout, give the class an int32 field
+`version`, let `init` fill it with the next number, and add a function to `MIGRATIONS`:
+
+    def _some_state_from_1(saved: Fields, like: SomeState) -> SomeState:
+        same = kept(saved, like, "origins", "steps")
+        return like._replace(**same, rates=jnp.exp(saved["log_rates"]))
+
+    MIGRATIONS = {SomeState: {1: _some_state_from_1}}
+
+Each function leads straight to today's layout. It is traced, for one state without batch axes.
+`saved` is the same for every file format: nested dicts of arrays, in which a sequence has the keys
+"0", "1" and so on, and `None` and empty nodes are left out. The result is checked against `like`.
+Whatever the function takes from `like` starts afresh, and such a function cannot serve an abstract
+`like`. Reading shapes, dtypes and `version` is free.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from rpropx._core.leaves import PyTree
+from rpropx._upgrade import misfit
+from rpropx._upgrade.fit import fit
+
+Fields = dict[str, Any]
+Migration = Callable[[Fields, Any], Any]
+
+
+def kept(saved: Fields, like: Any, *names: str) -> dict[str, PyTree]:
+    """The named fields of `saved`, whose layout has not changed, checked against those of `like`.
+
+    Call it first, on a field that is shaped like the parameters, so that a state of other
+    parameters gets its error before anything is computed from it.
+    """
+    fields = {}
+    for name in names:
+        with misfit.inside(like, name):
+            fields[name] = fit(saved.get(name), getattr(like, name))
+    return fields
+
+
+# For each state class, the function for each earlier version. No layout has changed so far.
+MIGRATIONS: dict[type, dict[int, Migration]] = {}
+
+
+def current_version(cls: type) -> int:
+    return max(MIGRATIONS.get(cls, {}), default=0) + 1
