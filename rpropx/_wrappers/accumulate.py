@@ -73,32 +73,21 @@ def accumulate(
     def compiled_update(
         grads: PyTree, state: AccumulateState, params: PyTree, value: Any, weight: Any, extra: Any
     ) -> tuple[PyTree, AccumulateState]:
-        weight = cast(weight, state.total_weight.dtype)
-        total = state.total_weight + weight
+        state = _add_chunk(state, grads=grads, value=value, weight=weight)
 
-        def add(mean: Any, x: Any) -> Any:
-            if mean is None or x is None:
-                return mean
-            share = cast(weight / jnp.where(total > 0, total, 1), mean.dtype)
-            return jnp.where(weight > 0, (1 - share) * mean + share * cast(x, mean.dtype), mean)
-
-        means = jax.tree.map(add, state.mean_grads, grads, is_leaf=is_none)
-        state = AccumulateState(
-            state.inner_state, means, add(state.mean_value, value), total, state.chunk + 1
-        )
-
-        def finish() -> tuple[PyTree, AccumulateState]:
-            mean = jax.tree.map(
-                lambda m, g: g if m is None else m.astype(g.dtype), means, grads, is_leaf=is_none
-            )
+        def finish_pass() -> tuple[PyTree, AccumulateState]:
+            mean_grads = jax.tree.map(_like_gradient, state.mean_grads, grads, is_leaf=is_none)
             loss = {} if value is None else {"value": state.mean_value}
-            updates, inner_state = inner.update(mean, state.inner_state, params, **loss, **extra)
-            return updates, AccumulateState(inner_state, *optax.tree.zeros_like(state[1:]))
+            updates, inner_state = inner.update(
+                mean_grads, state.inner_state, params, **loss, **extra
+            )
+            return updates, _new_pass(state, inner_state)
 
         def wait() -> tuple[PyTree, AccumulateState]:
-            return optax.tree.zeros_like(jax.eval_shape(finish)[0]), state
+            updates, _ = jax.eval_shape(finish_pass)
+            return optax.tree.zeros_like(updates), state
 
-        return lax.cond(state.chunk == num_chunks, finish, wait)
+        return lax.cond(state.chunk == num_chunks, finish_pass, wait)
 
     def update(
         updates: PyTree,
@@ -117,3 +106,41 @@ def accumulate(
         return compiled_update(updates, state, params, value, weight, extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _add_chunk(
+    state: AccumulateState, *, grads: PyTree, value: Any, weight: Any
+) -> AccumulateState:
+    """Move the means towards one chunk. A mean stays in range where a sum might overflow."""
+    weight = cast(weight, state.total_weight.dtype)
+    total_weight = state.total_weight + weight
+
+    def updated(mean: Array | None, new: Any) -> Any:
+        if mean is None or new is None:
+            return mean
+        share = cast(weight / jnp.where(total_weight > 0, total_weight, 1), mean.dtype)
+        # A chunk without rows has the mean NaN, which a share of 0 would not remove.
+        return jnp.where(weight > 0, (1 - share) * mean + share * cast(new, mean.dtype), mean)
+
+    return state._replace(
+        mean_grads=jax.tree.map(updated, state.mean_grads, grads, is_leaf=is_none),
+        mean_value=updated(state.mean_value, value),
+        total_weight=total_weight,
+        chunk=state.chunk + 1,
+    )
+
+
+def _like_gradient(mean: Array | None, grad: Any) -> Any:
+    """`mean` in the dtype of `grad`. An untrainable leaf has no mean, and passes `grad` on."""
+    return grad if mean is None else mean.astype(grad.dtype)
+
+
+def _new_pass(state: AccumulateState, inner_state: Any) -> AccumulateState:
+    """A state like `state` that has seen no chunk yet."""
+    return AccumulateState(
+        inner_state=inner_state,
+        mean_grads=optax.tree.zeros_like(state.mean_grads),
+        mean_value=jnp.zeros_like(state.mean_value),
+        total_weight=jnp.zeros_like(state.total_weight),
+        chunk=jnp.zeros_like(state.chunk),
+    )

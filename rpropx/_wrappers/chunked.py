@@ -1,5 +1,6 @@
 """A mean loss over many rows, evaluated a chunk at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,26 +35,31 @@ def chunked(fun: Callable[..., Any], chunk_size: int) -> Callable[..., Array]:
     chunk_size = checks.count("chunk_size", chunk_size, at_least=1)
 
     def loss(params: PyTree, *data: PyTree) -> Array:
-        lengths = {jnp.shape(x)[:1] for x in jax.tree.leaves(data)}
-        if len(lengths) != 1 or lengths & {(), (0,)}:
-            raise ValueError(
-                "Every array after `params` must have the same rows, at least one, on its first "
-                f"axis, but got shapes {jax.tree.map(jnp.shape, data)}. Close over other arguments."
-            )
-        [(rows,)] = lengths
-        whole = rows - rows % chunk_size
+        rows = _count_rows(data)
+        in_full_chunks = rows - rows % chunk_size
 
+        # The checkpoint makes the gradient recompute a chunk's activations, and not store them all.
         @jax.checkpoint
-        def share(chunk: PyTree) -> Array:
-            return widen(fun(params, *chunk)) * (len(jax.tree.leaves(chunk)[0]) / rows)
+        def share_of_mean(chunk: PyTree) -> Array:
+            return widen(fun(params, *chunk)) * (_count_rows(chunk) / rows)
 
-        terms = []
-        if whole:
-            terms.append(
-                optax.microbatch(share, 0, chunk_size)(jax.tree.map(lambda x: x[:whole], data))
-            )
-        if whole < rows:
-            terms.append(share(jax.tree.map(lambda x: x[whole:], data)))
-        return sum(terms[1:], terms[0])
+        sum_over_chunks = optax.microbatch(share_of_mean, argnums=0, microbatch_size=chunk_size)
+        shares = []
+        if in_full_chunks > 0:
+            shares.append(sum_over_chunks(jax.tree.map(lambda x: x[:in_full_chunks], data)))
+        if in_full_chunks < rows:
+            shares.append(share_of_mean(jax.tree.map(lambda x: x[in_full_chunks:], data)))
+        return functools.reduce(jnp.add, shares)
 
     return loss
+
+
+def _count_rows(data: PyTree) -> int:
+    """The length of the first axis, which all arrays in `data` must share."""
+    lengths = {len(x) if jnp.ndim(x) > 0 else 0 for x in jax.tree.leaves(data)}
+    if len(lengths) != 1 or 0 in lengths:
+        raise ValueError(
+            "Every array after `params` must have the same rows, at least one, on its first "
+            f"axis, but got shapes {jax.tree.map(jnp.shape, data)}. Close over other arguments."
+        )
+    return lengths.pop()
