@@ -17,8 +17,11 @@ from rpropx._core.leaves import PyTree
 from rpropx._core.optimizer import Optimizer
 from rpropx._minimize import drive, loop
 from rpropx._minimize.history import trim
+from rpropx._minimize.objective import Objective
 from rpropx._minimize.problem import Problem
+from rpropx._minimize.progress import bar_class
 from rpropx._minimize.result import Result, RunState
+from rpropx._minimize.run import Limits
 
 
 def minimize(
@@ -65,26 +68,30 @@ def minimize(
         >>> print(result.success, result.params["x"], f"{result.params['y']:.4f}")
         True 1.0 0.5000
     """
-    problem = _problem(fun, x0, args, has_aux, optimizer, check_bounds(bounds))
+    objective = Objective(
+        fun=fun,
+        args=args if isinstance(args, tuple) else (args,),
+        has_aux=has_aux,
+        bounds=check_bounds(bounds),
+    )
+    problem = _problem(objective, optimizer, x0)
     limits = _limits(max_steps, gtol, history)
     _check_state(state, x0)
-    tqdm = drive.progress_bar_class() if progress else None
+    tqdm = bar_class() if progress else None
 
     started = time.perf_counter()
-    run = loop.start(problem, x0, state, max_steps if history else None)
+    run = loop.start(problem, x0, state, history_steps=max_steps if history else None)
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((run, problem, limits))):
-        return loop.result(drive.while_traced(problem, run, limits, tqdm))
-    result = loop.result(drive.from_python(problem, run, limits, started, tqdm))
+        return loop.result(drive.while_traced(problem, run, limits, tqdm=tqdm))
+    result = loop.result(drive.from_python(problem, run, limits, started=started, tqdm=tqdm))
     if result.history is None:
         return result
     return dataclasses.replace(result, history=trim(result.history, int(result.steps)))
 
 
-def _problem(
-    fun: Any, x0: PyTree, args: Any, has_aux: bool, optimizer: Any, bounds: Bounds | None
-) -> Problem:
-    if not callable(fun):
-        raise TypeError(f"`fun` must be a function of the parameters, but got {fun!r}.")
+def _problem(objective: Objective, optimizer: Any, x0: PyTree) -> Problem:
+    if not callable(objective.fun):
+        raise TypeError(f"`fun` must be a function of the parameters, but got {objective.fun!r}.")
     if optimizer is None:
         optimizer = accelerated_rprop()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
@@ -92,28 +99,29 @@ def _problem(
             f"`optimizer` must be an Optax transformation, but got {optimizer!r}. "
             "Call the factory, as in `optimizer=rpropx.irprop_plus()`."
         )
-    check_bounds_fit(bounds, x0)
-    # An optimizer that knows the box can undo a step that the box cut short.
-    shared = isinstance(optimizer, Optimizer) and (bounds is None or optimizer.rule.bounds is None)
-    if shared and bounds is None:
-        bounds = optimizer.rule.bounds
-        check_bounds_fit(bounds, x0)
-    elif shared:
-        optimizer = Optimizer.of(dataclasses.replace(optimizer.rule, bounds=bounds))
+    check_bounds_fit(objective.bounds, x0)
+    # An optimizer that knows the box can undo a step that the box cut short. So if only one of the
+    # two has bounds, the other gets them too.
+    shares_bounds = isinstance(optimizer, Optimizer) and (
+        objective.bounds is None or optimizer.rule.bounds is None
+    )
+    if shares_bounds and objective.bounds is None:
+        objective = objective._replace(bounds=optimizer.rule.bounds)
+        check_bounds_fit(objective.bounds, x0)
+    elif shares_bounds:
+        optimizer = Optimizer.of(dataclasses.replace(optimizer.rule, bounds=objective.bounds))
     if not isinstance(optimizer, optax.GradientTransformationExtraArgs):
         optimizer = optax.GradientTransformation(optimizer.init, optimizer.update)
-    return Problem(
-        fun, args if isinstance(args, tuple) else (args,), has_aux, optimizer, bounds, shared
-    )
+    return Problem(objective=objective, optimizer=optimizer, optimizer_has_bounds=shares_bounds)
 
 
-def _limits(max_steps: Any, gtol: Any, history: bool) -> loop.Limits:
+def _limits(max_steps: Any, gtol: Any, history: bool) -> Limits:
     if history or not isinstance(max_steps, jax.core.Tracer):
         max_steps = min(checks.count("max_steps", max_steps, at_least=0), np.iinfo(np.int32).max)
     if gtol is not None:
         fix = "None runs to the limit of the precision."
         gtol = checks.number("gtol", gtol, is_valid=lambda x: x >= 0, must_be="at least 0", fix=fix)
-    return loop.Limits(max_steps, gtol)
+    return Limits(max_steps=max_steps, gtol=gtol)
 
 
 def _check_state(state: Any, x0: PyTree) -> None:

@@ -36,7 +36,7 @@ class History(NamedTuple):
 
 
 def _sample(tree: PyTree) -> Array:
-    parts = Layout(tree).split(tree)
+    parts = Layout(tree).parts
     ends = np.cumsum([0] + [part.size for part in parts])
     picks = np.linspace(0, ends[-1] - 1, min(ends[-1], SAMPLE_SIZE)).round().astype(int)
     columns = [jnp.zeros(0)]
@@ -54,7 +54,9 @@ def row(value: Array, grad_norm: Array, params: PyTree, opt_state: Any) -> Histo
     states = find_states(opt_state)
     sizes = _sample([state.step_sizes for state in states]) if states else None
     undid = jnp.array([getattr(state, "undid", False) for state in states], bool).any()
-    return History(value, grad_norm, _sample(params), sizes, undid)
+    return History(
+        value=value, grad_norm=grad_norm, params=_sample(params), step_sizes=sizes, undone=undid
+    )
 
 
 def start(first: History, max_steps: int) -> History:

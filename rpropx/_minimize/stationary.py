@@ -15,12 +15,14 @@ from jax import Array, lax
 
 from rpropx._core.precision import cast, resolution, widen
 from rpropx._core.vectors import dot, max_abs, scaled
-from rpropx._minimize.problem import Point, Problem
+from rpropx._minimize.objective import Objective, Point, layout_of
 
 _WALK, _STEEPER = 16, 8
 _NOISE_MARGIN = 8
 _LONGEST_WALK = 0.1  # as a fraction of the parameters' scale
-_TRIES = 3  # A walk may leave the basin. A shorter one that passes proves more, not less.
+# A walk may leave the basin and so fail, and is then tried again at a shorter length. That does not
+# loosen the test, because the slope has to turn within less distance.
+_TRIES, _SHORTENING = 3, 16
 
 # The stages: measure the noise, walk in the coordinates as they are, walk in relative ones.
 _NOISE, _PLAIN, _RELATIVE, _PASSED = range(4)
@@ -33,20 +35,28 @@ class _Test(NamedTuple):
     finite_ahead: Array
 
 
-def is_stationary(
-    problem: Problem, point: Point, scales: list[Array], count_noise: Array
-) -> tuple[Array, Array]:
-    """The verdict, and whether the loss and gradient were finite just downhill of the point.
+class Finding(NamedTuple):
+    """Whether the point passed, and whether the loss and gradient were finite just downhill."""
+
+    stationary: Array
+    finite_ahead: Array
+
+
+def check_stationary(
+    objective: Objective, point: Point, scales: list[Array], *, count_noise: Array
+) -> Finding:
+    """Test `point` by evaluating the objective at a few points downhill of it.
 
     Args:
         scales: The size of each coordinate, against which its rounding is measured.
         count_noise: Whether the loss's own rounding counts too, or only that of the coordinates.
     """
-    layout, xs, _ = problem.parts(point.params)
+    layout = layout_of(point.params)
+    xs = layout.split(point.params)
     tiny = jnp.finfo(point.grad_norm.dtype).tiny
     # Slopes are in units of the largest partial derivative, so that nothing underflows.
     per_unit = 1 / jnp.clip(point.grad_norm, tiny, 1 / tiny)
-    slopes = scaled(per_unit, problem.free_grad(point.params, point.grad))
+    slopes = scaled(per_unit, objective.projected_gradient(point.params, point.grad))
     rounding = [2 * resolution(scale.astype(x.dtype)) for scale, x in zip(scales, xs)]
     hidden = dot(map(jnp.abs, slopes), rounding)
     longest = jnp.maximum(_LONGEST_WALK, _WALK * max_abs(map(jnp.divide, rounding, scales)))
@@ -58,13 +68,15 @@ def is_stationary(
         weighted = scaled(-1 / jnp.maximum(max_abs(weighted), tiny), weighted)
         downhill = [*map(jnp.multiply, weighted, weights)]
         needed = (hidden + test.noise) / jnp.maximum(-dot(slopes, downhill), tiny)
-        length = jnp.minimum(_WALK * needed, longest) / 16 ** cast(test.misses, needed.dtype)
+        length = jnp.minimum(_WALK * needed, longest) / _SHORTENING ** cast(
+            test.misses, needed.dtype
+        )
         nudge = [-jnp.sign(g) * r for g, r in zip(slopes, rounding)]
         return optax.tree.where(test.stage == _NOISE, nudge, scaled(length, downhill))
 
     def probe(test: _Test) -> _Test:
         moved = [(widen(x) + d).astype(x.dtype) for x, d in zip(xs, walk(test))]
-        there = problem.evaluate(problem.project(layout.join(moved, others=point.params)))
+        there = objective.evaluate(objective.project(layout.join(moved, others=point.params)))
         step = [widen(y) - widen(x) for y, x in zip(layout.split(there.params), xs)]
         before = dot(slopes, step)
         after = dot(scaled(per_unit, layout.split(jax.tree.map(jnp.conj, there.grad))), step)
@@ -87,6 +99,11 @@ def is_stationary(
     test = lax.while_loop(
         lambda test: (test.stage < _PASSED) & (test.misses < _TRIES),
         probe,
-        _Test(zero + _NOISE, zero, jnp.zeros_like(hidden), jnp.ones((), bool)),
+        _Test(
+            stage=zero + _NOISE,
+            misses=zero,
+            noise=jnp.zeros_like(hidden),
+            finite_ahead=jnp.ones((), bool),
+        ),
     )
-    return test.stage == _PASSED, test.finite_ahead
+    return Finding(stationary=test.stage == _PASSED, finite_ahead=test.finite_ahead)
