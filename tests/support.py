@@ -52,6 +52,9 @@ RPROPS = [*ELEMENTWISE, "irprop_plus_full"]
 ADPBPS = ["adpbp90a", "adpbp90b"]
 CLASSIC = RPROPS + ADPBPS
 
+# The kernels that compile in a fraction of a second, and so can take part in many quick tests.
+LIGHT = [name for name in KERNELS if OPTIMIZERS[name].__name__ != "accelerated_rprop"]
+
 slow = pytest.mark.slow
 
 

@@ -1,5 +1,6 @@
 """A run saved with Orbax halfway and restored in a new process goes on bit for bit."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,9 +9,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from support import OPTIMIZERS, rosenbrock, train
-
-import rpropx
+from support import KERNELS, OPTIMIZERS, rosenbrock, slow, train
 
 HALF = 60
 
@@ -27,12 +26,12 @@ def run_half(runs):
 
 
 def optimizer(name):
-    return getattr(rpropx, name)(bounds=(-2, 2))
+    return OPTIMIZERS[name](bounds=(-2, 2))
 
 
 def beginnings():
     params = {"w": jnp.linspace(-1, 1, 160).reshape(40, 4), "z": jnp.array(1 + 0j)}
-    return {name: (params, optimizer(name).init(params)) for name in OPTIMIZERS}
+    return {name: (params, optimizer(name).init(params)) for name in KERNELS}
 
 
 def save(path, runs):
@@ -45,10 +44,13 @@ def restore(path):
         return checkpointer.restore(path, beginnings())
 
 
-def test_resumes_in_a_new_process(tmp_path):
+@slow
+def test_resumes_in_a_new_process(tmp_path, cpu_devices):
+    # On a GPU each process tunes its own kernels, which then round differently.
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}
     halfway = run_half(beginnings())
     save(tmp_path / "halfway", halfway)
-    with subprocess.Popen([sys.executable, __file__, str(tmp_path)]) as child:
+    with subprocess.Popen([sys.executable, __file__, str(tmp_path)], env=env) as child:
         expected = run_half(halfway)
     assert child.returncode == 0
     chex.assert_trees_all_equal(*jax.device_get((restore(tmp_path / "end"), expected)))

@@ -12,7 +12,7 @@ import pytest
 
 import rpropx
 
-pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="The hints are for CPUs.")
+pytestmark = pytest.mark.usefixtures("cpu_devices")
 
 SIZE = 100_003
 MODULES = {

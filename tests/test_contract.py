@@ -1,5 +1,7 @@
 """What every optimizer promises under JAX's transformations, types and modes."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -7,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
-from support import bowl, each, is_finite, start, stepper, train
+from support import KERNELS, LIGHT, bowl, each, is_finite, matrix, slow, start, stepper, train
 
 import rpropx
 
@@ -22,7 +24,7 @@ def test_converges(make):
     assert bowl(train(make(), bowl, start(), 2000)[0]) < 1e-8
 
 
-@each()
+@each(KERNELS, quick=LIGHT)
 def test_second_call_compiles_nothing(make, compilations):
     step = jax.jit(stepper(make(), bowl))
     carry = step(start(), make().init(start()))
@@ -32,7 +34,7 @@ def test_second_call_compiles_nothing(make, compilations):
     assert not compilations
 
 
-@each()
+@each(KERNELS, quick=LIGHT)
 def test_ignores_unknown_keywords(make):
     params, optimizer = start(), make()
     plain = optimizer.update(params, optimizer.init(params), params, value=1.0)
@@ -42,7 +44,7 @@ def test_ignores_unknown_keywords(make):
     )
 
 
-@each()
+@each(KERNELS)
 def test_init_from_shapes(make):
     shapes = jax.eval_shape(start)
     chex.assert_trees_all_equal(
@@ -69,9 +71,9 @@ def in_while_loop(step, carry):
 
 
 LOOPS = {
+    "donation": lambda step, carry: in_python(jax.jit(step, donate_argnums=(0, 1)), carry),
     "eager": in_python,
     "jit": lambda step, carry: in_python(jax.jit(step), carry),
-    "donation": lambda step, carry: in_python(jax.jit(step, donate_argnums=(0, 1)), carry),
     "while_loop": in_while_loop,
     "cond": lambda step, carry: lax.fori_loop(
         0, 2 * STEPS, lambda i, c: lax.cond(i % 2, step, lambda *c: c, *c), carry
@@ -79,16 +81,19 @@ LOOPS = {
 }
 
 
-@each()
-@pytest.mark.parametrize("loop", LOOPS)
+@functools.cache
+def by_scan(make):
+    return train(make(0.1, bounds=(-2, 0.9)), bowl, start(), STEPS)[0]
+
+
+@matrix("loop", LOOPS, quick=KERNELS)
 def test_every_loop_equals_scan(make, loop):
     optimizer, params = make(0.1, bounds=(-2, 0.9)), start()
-    expected = train(optimizer, bowl, params, STEPS)[0]
     got = LOOPS[loop](stepper(optimizer, bowl), (params, optimizer.init(params)))[0]
-    chex.assert_trees_all_close(got, expected, **CLOSE)
+    chex.assert_trees_all_close(got, by_scan(make), **CLOSE)
 
 
-@each()
+@each(quick=["irprop_plus"])
 def test_vmap_over_problems_and_settings_equals_separate_runs(make):
     @jax.jit
     def run(centre, rate, upper):
@@ -99,11 +104,12 @@ def test_vmap_over_problems_and_settings_equals_separate_runs(make):
 
     inputs = jnp.array([[0.3, -0.4, 2.0], [0.013, 0.11, 0.47], [3.0, 1.0, 1.5]])
     params, state = jax.vmap(run)(*inputs)
+    batch = params, rpropx.step_sizes(state)
     for i, row in enumerate(inputs.T):
-        alone, _ = run(*row)
-        got = jax.tree.map(lambda x, i=i: x[i], params)
-        chex.assert_trees_all_close(got, alone, **CLOSE)
-        chex.assert_tree_shape_prefix(rpropx.step_sizes(state), (3,))
+        params, state = run(*row)
+        got_params, got_sizes = jax.tree.map(lambda x, i=i: x[i], batch)
+        chex.assert_trees_all_close(got_params, params, **CLOSE)
+        chex.assert_trees_all_close(got_sizes, rpropx.step_sizes(state), rtol=0.02)
 
 
 def tree_of(kind):
@@ -111,11 +117,11 @@ def tree_of(kind):
     return [start(dtype)["w"] for dtype in kinds] if kind == "mixed" else start(kind)
 
 
-@each()
-@pytest.mark.parametrize(
-    ("kind", "wide"),
-    [(kind, False) for kind in ("float16", "bfloat16", "complex64", "mixed")]
-    + [(kind, True) for kind in ("float32", "float64", "mixed")],
+@matrix(
+    "kind, wide",
+    [("mixed", True), ("mixed", False), ("float32", True), ("float64", True)]
+    + [(kind, False) for kind in ("float16", "bfloat16", "complex64")],
+    quick=["irprop_plus"],
 )
 def test_types_under_the_strictest_modes(make, kind, wide, configure):
     configure(jax_enable_x64=wide)
@@ -138,9 +144,10 @@ def test_types_under_the_strictest_modes(make, kind, wide, configure):
     assert value < 0.05 * first_value
 
 
-@each()
-@pytest.mark.parametrize(
-    ("param", "grad"), [("bfloat16", "float32"), ("float32", "float16"), ("float32", "float64")]
+@matrix(
+    "param, grad",
+    [("bfloat16", "float32"), ("float32", "float16"), ("float32", "float64")],
+    quick=["irprop_plus"],
 )
 def test_gradients_of_another_dtype(make, param, grad, x64):
     optimizer, params = make(0.3, bounds=(-1, 0.3)), optax.tree.scale(0.3, start(param))
@@ -156,17 +163,22 @@ def test_gradients_of_another_dtype(make, param, grad, x64):
     assert is_finite(state) and params["w"].min() > 0.25
 
 
-@each()
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_lowers_for_accelerators_at_full_precision(make, platform):
+@matrix("platform", ["cuda", "tpu"], quick=["accelerated_rprop"])
+@pytest.mark.parametrize("rows", [pytest.param(4, marks=slow), 50])
+def test_lowers_for_accelerators_at_full_precision(make, platform, rows, configure):
+    configure(jax_default_matmul_precision=None)
     optimizer = make(bounds=(-2, 2))
 
-    def both(params):
-        return stepper(optimizer, bowl)(params, optimizer.init(params)), rpropx.minimize(
-            bowl, params, optimizer=optimizer, history=True, max_steps=5
-        ).params
+    def everything(params, control):
+        params, state = stepper(optimizer, bowl)(params, optimizer.init(params))
+        result = rpropx.minimize(bowl, params, optimizer=optimizer, history=True, max_steps=5)
+        return jax.tree.leaves((state, rpropx.step_sizes(state), result)), control @ control
 
-    text = jax.export.export(jax.jit(both), platforms=[platform])(start()).mlir_module()
+    inputs = start() | {"w": jnp.ones((rows, 3))}, jnp.ones((7, 7))
+    text = jax.export.export(jax.jit(everything), platforms=[platform])(*inputs).mlir_module()
     assert "stablehlo.while" in text
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
-    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    # The control is the one product at the default precision, and shows that such are found.
+    [imprecise] = [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line]
+    assert "7x7xf32" in imprecise
+    assert len(products) > 1 or make.__name__ != "accelerated_rprop"

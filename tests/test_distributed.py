@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 
+pytestmark = pytest.mark.slow
 EXAMPLE = Path(__file__).parents[1] / "examples" / "distributed.py"
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from support import slow
 
 import rpropx
 
@@ -17,7 +18,12 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=lambda p: p.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name == "README.md" else slow)
+        for page in PAGES
+        if BLOCK.search(page.read_text("utf-8"))
+    ],
 )
 def test_python_blocks(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -37,6 +43,7 @@ def test_api_page_names_every_export():
     assert [name for name in rpropx.__all__ if not re.search(rf"\b{name}\b", text)] == []
 
 
+@slow
 def test_quickstart(capsys):
     runpy.run_path(str(ROOT / "examples" / "quickstart.py"))
     rows = [line.split() for line in capsys.readouterr().out.splitlines()[1:]]
@@ -44,6 +51,7 @@ def test_quickstart(capsys):
     assert all(float(row[-2]) < 0.06 and float(row[-1].rstrip("%")) > 95 for row in rows)
 
 
+@slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
 def test_notebook(path):
     def figures(notebook):

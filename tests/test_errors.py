@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ADPBPS, CLASSIC, NEED_VALUE, OPTIMIZERS, RPROPS, each, start
+from support import ADPBPS, CLASSIC, KERNELS, NEED_VALUE, OPTIMIZERS, RPROPS, each, start
 
 import rpropx
 
@@ -96,7 +96,7 @@ def test_step_sizes_that_do_not_fit(make, rate):
         make(rate).init(start())
 
 
-@each()
+@each(KERNELS)
 @pytest.mark.parametrize(
     "grad", [np.ones(1), np.ones((3, 3)), np.ones(3, int), np.ones(3, complex)]
 )

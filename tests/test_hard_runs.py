@@ -7,6 +7,8 @@ import optax
 import pytest
 from support import (
     ADPBPS,
+    KERNELS,
+    LIGHT,
     NEED_VALUE,
     OPTIMIZERS,
     RPROPS,
@@ -14,6 +16,8 @@ from support import (
     each,
     feed,
     is_finite,
+    matrix,
+    slow,
     start,
     train,
 )
@@ -23,13 +27,13 @@ import rpropx
 SIGN_BASED = [name for name in OPTIMIZERS if name not in ADPBPS]
 
 
-@each(NEED_VALUE)
+@each(NEED_VALUE, quick=LIGHT)
 def test_leaves_a_region_where_the_loss_is_nan(make):
     x = train(make(3.0), lambda x: x - jnp.log(x), 2.0, 300)[0]
     np.testing.assert_allclose(x, 1, atol=2e-3)
 
 
-@each(SIGN_BASED)
+@each(SIGN_BASED, quick=())
 def test_leaves_a_region_where_the_gradient_is_nan(make):
     x = train(make(2.0), lambda x: x - jnp.sqrt(x), 1.0, 2000)[0]
     np.testing.assert_allclose(x, 0.25, atol=1e-3)
@@ -41,6 +45,7 @@ def test_adpbp_drops_the_velocity_that_led_to_nan(make):
     np.testing.assert_allclose(x, 0.0855, atol=1e-4)
 
 
+@slow
 @each(ADPBPS)
 @pytest.mark.parametrize("centre", [0, -500])
 def test_adpbp_survives_overflowing_steps(make, centre, x64):
@@ -61,31 +66,28 @@ def test_full_backtracking_does_not_stall(loss, x0, rate, x64):
     assert abs(train(rpropx.irprop_plus_full(rate), loss, x0, 300)[0]) < 1e-7
 
 
-@each([name for name in SIGN_BASED if name != "minibatch_rprop"])
-@pytest.mark.parametrize("scale", [3e-9, 3e9])
+@matrix("scale", [3e-9, 3e9], [name for name in SIGN_BASED if name != "minibatch_rprop"])
 def test_parameters_of_any_scale(make, scale):
     x = train(make(), lambda x: (x / scale - 1) ** 2, scale / 3, 500)[0]
     np.testing.assert_allclose(x, scale, rtol=1e-3)
 
 
-@each(RPROPS + ADPBPS)
+@each(RPROPS + ADPBPS, quick=LIGHT)
 def test_step_size_never_reaches_zero(make):
     sizes = feed(make(), 0.0, [1, -1] * 5000 + [1] * 50)[2].step_sizes
     assert sizes.min() > 0
     assert sizes[-1] > 1000 * sizes[-50]
 
 
-@each()
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@matrix("dtype", ["float16", "bfloat16", "float32"])
 def test_endless_slope_stays_finite(make, dtype):
     _, path, states = feed(make(), jnp.zeros(2, dtype), jnp.ones((10_000, 2), dtype))
     assert is_finite((path, states))
     assert (path[-1] < -100).all()
 
 
-@each()
-@pytest.mark.parametrize(
-    ("dtype", "x0", "goal", "weight"), [("bfloat16", 256, 300, 1), ("float16", 1, 2, 1e-4)]
+@matrix(
+    "dtype, x0, goal, weight", [("bfloat16", 256, 300, 1), ("float16", 1, 2, 1e-4)], quick=LIGHT
 )
 def test_half_precision_converges_to_its_precision(make, dtype, x0, goal, weight):
     def loss(x):
@@ -95,8 +97,7 @@ def test_half_precision_converges_to_its_precision(make, dtype, x0, goal, weight
     assert abs(float(x) - goal) <= 2 * float(jnp.finfo(dtype).eps) * goal
 
 
-@each(RPROPS + ADPBPS)
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@matrix("dtype", ["float16", "bfloat16"], RPROPS + ADPBPS)
 def test_half_precision_state_adapts_as_in_float32(make, dtype):
     half, single = (
         feed(make(), jnp.array(256, d), jnp.full(20, 1e-4, d))[2] for d in (dtype, "float32")
@@ -104,7 +105,7 @@ def test_half_precision_state_adapts_as_in_float32(make, dtype):
     np.testing.assert_array_equal(half.step_sizes, single.step_sizes)
 
 
-@each()
+@each(quick=LIGHT)
 def test_ends_exactly_on_the_face(make):
     def loss(p):
         return (p[0] - 2) ** 2 + (p[1] - 0.5) ** 2
@@ -115,13 +116,13 @@ def test_ends_exactly_on_the_face(make):
     np.testing.assert_allclose(x[1], 0.5, atol=1e-3)
 
 
-@each(RPROPS + ADPBPS)
+@each(RPROPS + ADPBPS, quick=LIGHT)
 def test_step_size_does_not_grow_against_a_face(make):
     sizes = feed(make(0.5, bounds=(None, 1)), 0.9, [-1] * 20)[2].step_sizes
     np.testing.assert_array_equal(sizes, 0.5)
 
 
-@each()
+@each(KERNELS, quick=["irprop_plus"])
 def test_complex_parts_adapt_separately(make):
     def loss(x, y):
         return (x - 1) ** 2 + (y - 2) ** 2
@@ -133,7 +134,7 @@ def test_complex_parts_adapt_separately(make):
     np.testing.assert_allclose(rpropx.step_sizes(state), complex(pair[0], pair[1]), rtol=1e-4)
 
 
-@each()
+@each(KERNELS, quick=["irprop_plus"])
 def test_only_inexact_leaves_train(make):
     params = {"w": jnp.ones(2), "number": 2.0, "none": None, "empty": jnp.zeros((0, 3))}
     params |= {"int": jnp.array([2**30 + 1]), "python_int": 3, "flag": jnp.array(True)}
@@ -151,7 +152,7 @@ def test_only_inexact_leaves_train(make):
     assert all(leaf.size for leaf in jax.tree.leaves(state))  # Orbax refuses empty arrays.
 
 
-@each()
+@each(KERNELS)
 @pytest.mark.parametrize("empty", [{}, (), {"a": None}])
 def test_empty_tree(make, empty):
     updates, state = make().update(empty, make().init(empty), empty, value=1.0)
@@ -159,7 +160,7 @@ def test_empty_tree(make, empty):
     assert jax.tree.leaves(state)  # Orbax refuses empty states.
 
 
-@each()
+@each(quick=["irprop_plus"])
 def test_derivatives_with_respect_to_settings(make, x64):
     settings = {"learning_rate": 0.11} | (
         {"eta_plus": 1.3} if make.__name__ in RPROPS + ADPBPS else {}
@@ -176,7 +177,7 @@ def test_derivatives_with_respect_to_settings(make, x64):
         assert derivatives[name] != 0
 
 
-@each(NEED_VALUE)
+@each(NEED_VALUE, quick=LIGHT)
 def test_float32_parameters_see_a_float64_rise(make, x64):
     grads = jnp.array([1, -1], "float32")
     states = feed(make(), jnp.float32(0), grads, [1e6, 1e6 + 0.01])[2]

@@ -1,5 +1,6 @@
 """Every optimizer inside the real training loops of other libraries."""
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import optimistix
 import pytest
 from flax import linen
 from flax.training.train_state import TrainState
-from support import bowl, each, start
+from support import KERNELS, bowl, each, start, train
 
 import rpropx
 
@@ -18,13 +19,15 @@ QUICK_COMPILE = True
 X = np.float32(np.random.default_rng(0).standard_normal((40, 3)))
 Y = X @ np.float32([[1.0], [-2.0], [0.5]]) + 0.3
 STEPS = 800
+# `irprop_minus` stands for the rules that need neither the loss nor the parameters.
+HOSTED = [*KERNELS, "irprop_minus"]
 
 
 def error(prediction):
     return ((prediction - Y) ** 2).mean()
 
 
-@each()
+@each(HOSTED, quick=["irprop_plus"])
 def test_flax_nnx(make):
     from flax import nnx  # Here, so that .ci/versions can leave it out when it lags behind JAX.
 
@@ -36,13 +39,20 @@ def test_flax_nnx(make):
         value, grads = nnx.value_and_grad(lambda m: error(m(X)))(model)
         optimizer.update(model, grads, value=value)
 
-    for _ in range(STEPS):
+    def loss(p):
+        return error(X @ p["kernel"] + p["bias"])
+
+    params = nnx.to_pure_dict(nnx.state(model))
+    expected = rpropx.step_sizes(train(make(), loss, params, 4)[1])
+    for i in range(STEPS):
+        if i == 4:
+            sizes = nnx.to_pure_dict(rpropx.step_sizes(optimizer.opt_state))
+            chex.assert_trees_all_close(sizes, expected, rtol=0.02)
         step(model, optimizer)
     assert error(model(X)) < 1e-3
-    assert rpropx.step_sizes(optimizer.opt_state)["kernel"].shape == (3, 1)
 
 
-@each()
+@each(HOSTED, quick=["irprop_plus"])
 def test_flax_train_state(make):
     model = linen.Dense(1)
 
@@ -59,7 +69,7 @@ def test_flax_train_state(make):
     assert loss(state.params) < 1e-3
 
 
-@each()
+@each(HOSTED, quick=["irprop_plus"])
 @pytest.mark.parametrize("filtered", [True, False])
 def test_equinox(make, filtered):
     model = eqx.nn.MLP(3, 1, 4, 0, key=jax.random.key(0))  # Its activations are leaves too.
@@ -78,7 +88,7 @@ def test_equinox(make, filtered):
     assert error(jax.vmap(model)(X)) < 1e-3
 
 
-@each()
+@each(HOSTED, quick=["irprop_plus"])
 def test_optimistix(make):
     solver = optimistix.OptaxMinimiser(make(), rtol=0, atol=0)
     solution = optimistix.minimise(
@@ -87,7 +97,7 @@ def test_optimistix(make):
     assert bowl(solution.value) < 1e-3
 
 
-@each()
+@each(HOSTED, quick=())
 def test_numpyro(make):
     def model():
         mean = numpyro.sample("mean", numpyro.distributions.Normal(0, 1))

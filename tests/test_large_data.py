@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import each, train
+from support import KERNELS, each, train
 
 import rpropx
 
@@ -36,7 +36,7 @@ def stream(optimizer, params, passes, x=X):
     return params, state
 
 
-@each()
+@each([*KERNELS, "irprop_minus"], quick=["irprop_plus"])
 def test_both_equal_the_one_batch_run(make, x64):
     expected, state, _ = train(make(0.3), lambda p: loss(p, X, Y), start(), 15)
     on_device = train(make(0.3), lambda p: rpropx.chunked(loss, 10)(p, X, Y), start(), 15)[0]
@@ -60,7 +60,7 @@ def test_chunk_sizes_at_the_edges(size):
     chex.assert_trees_all_close(got, jax.value_and_grad(loss)(start(), X, Y), rtol=1e-4)
 
 
-def test_chunked_gradient_holds_one_chunk():
+def test_chunked_gradient_holds_one_chunk(cpu_devices):
     def wide(w, x):
         return jnp.sin(jnp.sin(x * w)).mean()
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import feed
+from support import feed, slow
 
 import rpropx
 
@@ -28,12 +28,14 @@ def test_finds_the_mean_and_not_the_median(x0):
     assert abs(fit(rpropx.irprop_minus(), x0, rows)[-1] - 1) > 0.5
 
 
+@slow
 def test_independent_draws_leave_no_bias():
     rows = 10.0 * (np.random.default_rng(0).random((10_000, 200)) < 0.1)
     ends = fit(rpropx.minibatch_rprop(), jnp.zeros(200), rows)[-1]
     assert abs(ends.mean() - 1) < 0.02 and ends.std() < 0.15
 
 
+@slow
 @pytest.mark.parametrize("goal", [1e-4, 1e4])
 def test_far_from_the_first_step_size(goal):
     rows = goal * np.random.default_rng(0).normal(1, 0.1, 5000)

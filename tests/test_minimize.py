@@ -10,18 +10,27 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import OPTIMIZERS, bowl, each, is_finite, rosenbrock, start
+from support import KERNELS, OPTIMIZERS, bowl, each, is_finite, rosenbrock, slow, start
 
 import rpropx
 from rpropx import Status, minimize
 
 QUICK_COMPILE = True
-OURS = {name: getattr(rpropx, name)() for name in OPTIMIZERS}
+OURS = {name: OPTIMIZERS[name]() for name in [*KERNELS, "irprop_minus"]}
 EVERY = OURS | {
     "chain": optax.chain(optax.clip(10), rpropx.irprop_plus()),
     "adam": optax.adam(0.02),
     "lbfgs": optax.lbfgs(),
 }
+# Each call compiles a loop, which takes several times as long with the default optimizer.
+DEFAULT_AND_CLASSIC = [
+    pytest.param(None, id="default", marks=slow),
+    pytest.param(rpropx.irprop_plus(), id="irprop_plus"),
+]
+
+
+def quick_only(quick, names):
+    return [pytest.param(name, marks=() if name in quick else slow) for name in names]
 
 
 def test_returns_the_best_point_with_its_own_value_grad_and_aux():
@@ -35,11 +44,15 @@ def test_returns_the_best_point_with_its_own_value_grad_and_aux():
     assert (result.steps, result.status, result.success) == (7, Status.STEP_LIMIT, False)
 
 
+def scaled_rosenbrock(x, scale):
+    return scale * rosenbrock(x)
+
+
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
-@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=slow)])
 def test_scale_of_the_loss_does_not_matter(scale, wide, configure):
     configure(jax_enable_x64=wide)
-    result = minimize(lambda x: scale * rosenbrock(x), jnp.array([-1.2, 1]))
+    result = minimize(scaled_rosenbrock, jnp.array([-1.2, 1]), args=(scale,))
     assert result.success and result.status == Status.CONVERGED
     np.testing.assert_allclose(result.params, 1, atol=1e-8 if wide else 1e-3)
 
@@ -60,8 +73,8 @@ ORDINARY = {
 }
 
 
-@pytest.mark.parametrize("name", ORDINARY)
-@pytest.mark.parametrize("optimizer", [None, rpropx.irprop_plus()], ids=["default", "irprop_plus"])
+@pytest.mark.parametrize("name", quick_only(["large offset", "logistic"], ORDINARY))
+@pytest.mark.parametrize("optimizer", DEFAULT_AND_CLASSIC)
 def test_success_on_ordinary_float32_problems(name, optimizer):
     loss, x0 = ORDINARY[name]
     result = minimize(loss, jnp.array(x0), optimizer=optimizer)
@@ -70,6 +83,7 @@ def test_success_on_ordinary_float32_problems(name, optimizer):
     assert minimize(loss, result.params, optimizer=optimizer).success
 
 
+@slow
 def test_gtol():
     loose, tight = (minimize(logistic, jnp.zeros(5), gtol=gtol) for gtol in (1e-2, 1e-30))
     assert loose.status == Status.CONVERGED and jnp.abs(loose.grad).max() <= 1e-2
@@ -77,6 +91,7 @@ def test_gtol():
     assert tight.status == Status.NO_PROGRESS and tight.success
 
 
+@slow
 @pytest.mark.parametrize(
     ("loss", "options"),
     [
@@ -104,7 +119,7 @@ def test_no_success_away_from_a_stationary_point(loss, options):
         (lambda x: jnp.where(x > 0.3, x, np.nan), Status.NON_FINITE),
     ],
 )
-@pytest.mark.parametrize("optimizer", [None, rpropx.irprop_plus()], ids=["default", "irprop_plus"])
+@pytest.mark.parametrize("optimizer", DEFAULT_AND_CLASSIC)
 def test_failures_name_their_cause(loss, status, optimizer):
     result = minimize(loss, 1.0, optimizer=optimizer)
     assert (result.status, result.success) == (status, False)
@@ -117,7 +132,7 @@ def test_a_learning_rate_that_overflows_the_loss():
     assert result.status == Status.DIVERGED and result.value == 1
 
 
-@each([name for name in OPTIMIZERS if "adpbp" not in name and name != "minibatch_rprop"])
+@each([n for n in OPTIMIZERS if "adpbp" not in n and n != "minibatch_rprop"], quick=())
 def test_recovers_when_a_cholesky_factor_fails(make):
     t = jnp.linspace(0, 5, 20)
     y = jnp.sin(t) + 0.3 * jnp.float32(np.random.default_rng(0).standard_normal(20))
@@ -134,7 +149,7 @@ def test_recovers_when_a_cholesky_factor_fails(make):
     assert result.success and jnp.abs(result.grad).max() < 0.1
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", quick_only(["irprop_plus", "adam"], EVERY))
 def test_bounds_with_any_optimizer(name):
     def loss(p):
         return (p[0] - 2) ** 2 + (p[1] - 0.5) ** 2
@@ -152,6 +167,7 @@ def test_bounds_of_the_optimizer_count():
     assert result.success and result.params == np.float32(0.1)
 
 
+@slow
 @pytest.mark.parametrize(
     "x0", [3, [1, 2], np.array([1, 2]), {"a": 1j, "b": (2.0, None, np.zeros(0))}], ids=str
 )
@@ -161,12 +177,14 @@ def test_any_start(x0):
     assert jax.tree.structure(result.params) == jax.tree.structure(x0)
 
 
+@slow
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision(dtype):
     result = minimize(bowl, start(dtype))
     assert result.success and result.params["w"].dtype == dtype and result.value < 1e-3
 
 
+@slow
 def test_complex_under_strict_modes():
     with (
         jax.numpy_dtype_promotion("strict"),
@@ -198,6 +216,7 @@ def test_mistakes(options, message):
         minimize(**{"fun": jnp.sum, "x0": jnp.ones(2), **options})
 
 
+@slow
 @pytest.mark.parametrize(
     "solve",
     [
@@ -213,6 +232,7 @@ def test_derivatives_are_refused(solve):
             differentiate(1.0)
 
 
+@slow
 def test_jit_and_vmap_equal_separate_runs():
     def solve(centre):
         return minimize(
@@ -234,7 +254,7 @@ def test_jit_and_vmap_equal_separate_runs():
         np.testing.assert_allclose(batch.history.value[i, -1], alone.history.value[-1], atol=1e-7)
 
 
-@pytest.mark.parametrize("history", [False, True])
+@pytest.mark.parametrize("history", [pytest.param(False, marks=slow), True])
 def test_new_arrays_and_settings_compile_nothing(compilations, history):
     first, second = ((start(), jnp.float32(c), r) for c, r in ((0.3, 0.1), (-20, 0.2)))
     for x0, centre, rate in (first, second):
@@ -246,6 +266,7 @@ def test_new_arrays_and_settings_compile_nothing(compilations, history):
     assert not compilations
 
 
+@slow
 def test_args_and_fun_of_any_kind():
     @dataclasses.dataclass
     class Loss:
@@ -258,7 +279,7 @@ def test_args_and_fun_of_any_kind():
     np.testing.assert_allclose(result.params, [2, 0], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.parametrize("name", quick_only(["irprop_plus"], EVERY))
 def test_continuing_equals_one_run(name):
     def run(x0, steps, state=None):
         return minimize(rosenbrock, x0, optimizer=EVERY[name], max_steps=steps, state=state)
@@ -292,10 +313,15 @@ def test_history_of_a_large_model_is_a_sample():
 
 
 @pytest.mark.parametrize(
-    "transform", [lambda f: f, jax.jit, jax.vmap], ids=["plain", "jit", "vmap"]
+    "transform",
+    [lambda f: f, pytest.param(jax.jit, marks=slow), jax.vmap],
+    ids=["plain", "jit", "vmap"],
 )
 def test_progress_bar_closes_at_the_true_count(capsys, transform):
-    steps = transform(lambda x: minimize(bowl, x, progress=True).steps)(jnp.array([1.0, 9.0])).max()
+    def solve(x):
+        return minimize(bowl, x, optimizer=rpropx.irprop_plus(), progress=True).steps
+
+    steps = transform(solve)(jnp.array([1.0, 9.0])).max()
     jax.effects_barrier()
     assert f"{steps}/{steps} " in capsys.readouterr().err.split("\r")[-1]
 
@@ -313,6 +339,7 @@ rpropx.minimize(jnp.sum, jnp.zeros(10**5), optimizer=optax.sgd(0.1), max_steps=1
 """
 
 
+@slow
 @pytest.mark.skipif(os.name == "nt", reason="needs SIGINT")
 def test_ctrl_c_stops_a_run_of_hours():
     with subprocess.Popen(

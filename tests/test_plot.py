@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import optax
 import pytest
+from support import slow
 
 import rpropx
 from rpropx import plot
@@ -46,6 +47,7 @@ def test_paths_mark_the_undone_steps():
     np.testing.assert_array_equal(crosses.get_xydata(), [[-2, -2]])
 
 
+@slow
 @pytest.mark.parametrize("x0", [1 + 1j, np.ones((1, 2))], ids=["complex", "matrix"])
 def test_paths_of_other_shapes(x0):
     def fun(z):

@@ -17,6 +17,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 from released_runs import RUNS, Training
+from support import slow
 
 import rpropx
 
@@ -134,14 +135,20 @@ def fails(check, *args):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_opens_whole_and_continues(name, files):
+def test_opens_whole(name, files):
     checkpoint = opened(name, files["orbax"][name])
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(checkpoint))
     assert_whole(name, checkpoint, files)
-    assert_continues(name, checkpoint)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name.endswith("bounded") else slow) for name in RUNS]
+)
+def test_continues(name, files):
+    assert_continues(name, opened(name, files["orbax"][name]))
+
+
+@slow
 @pytest.mark.parametrize("name", RUNS)
 def test_a_corrupted_leaf_fails_both_checks(name, files):
     saved, missed = files["msgpack"][name], []
@@ -171,6 +178,18 @@ def test_the_continuations_pass_a_refresh_a_window_and_the_end_of_a_pass(files):
     assert basis.partners.any()  # The long axis has learned its partial basis.
 
 
+def test_large_trees_get_the_bases_that_their_checkpoints_have():
+    """A checkpoint of this size is too large to keep, so only its shapes are."""
+    shapes = [(300, 70), (3, 3, 64, 64), (5000, 8), (2000,), (100,), ()]
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    for tree, expected in [
+        (params, [[13, 16], [3, 3, 16, 16], [1, 8], [2], [16]]),
+        (params[3:], [[8], [16]]),
+    ]:
+        model = jax.eval_shape(rpropx.accelerated_rprop().init, tree).model
+        assert [[b.vectors.shape[1] for b in p.bases] for p in model.preconditioners] == expected
+
+
 def test_a_pickled_result_opens(files):
     result, name = load_old(FOLDER / "result.pickle"), "minimize-bounded"
     assert result.status == rpropx.Status.STEP_LIMIT
@@ -178,7 +197,7 @@ def test_a_pickled_result_opens(files):
     assert_whole(name, opened(name, result.state), files)
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("programs/*.py")), ids=lambda p: p.stem)
 def test_the_programs_in_its_docs_run_unchanged(path, tmp_path, monkeypatch, configure):
     configure(jax_disable_most_optimizations=False)

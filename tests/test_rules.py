@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ADPBPS, ELEMENTWISE, RPROPS, each, feed, rosenbrock, stepper
+from support import ADPBPS, ELEMENTWISE, RPROPS, each, feed, rosenbrock, slow, stepper
 
 import rpropx
 
@@ -119,7 +119,7 @@ def test_undo_of_a_huge_step_finds_the_point_again(make):
 
 
 @each(ELEMENTWISE)
-def test_update_works_in_place_on_four_bytes(make):
+def test_update_works_in_place_on_four_bytes(make, cpu_devices):
     optimizer, x = make(), jnp.zeros(100_003)
     state = optimizer.init(x)
 
@@ -136,6 +136,7 @@ def ellipsoid(x):
     return (0.001 ** (jnp.arange(5) / 4) * x**2).sum()
 
 
+@slow
 @each(RPROPS + ADPBPS)
 @pytest.mark.parametrize(("loss", "size"), [(ellipsoid, 5), (rosenbrock, 3)])
 def test_sharks_own_test(make, loss, size, x64):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
-from support import CLASSIC
+from support import CLASSIC, KERNELS, slow
 
 import rpropx
 
@@ -85,7 +85,9 @@ TREES = [
 ]
 
 
-@pytest.mark.parametrize("name", CLASSIC)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in KERNELS else slow) for name in CLASSIC]
+)
 @settings(
     derandomize=True,
     deadline=None,

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support import each
+from support import matrix, slow
 
 import rpropx
 
@@ -27,10 +27,12 @@ def loss(params):
     return sum(((x - 0.7) ** 2 * (1 + x**2)).sum() for x in params.values())
 
 
-@each()
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.parametrize("bounds", [None, (-2, 0.9)], ids=["free", "bounded"])
-def test_sharded_run_equals_one_device(make, axis_type, bounds, x64):
+@matrix(
+    "axis_type, bounds",
+    [(t, b) for t in (AxisType.Explicit, AxisType.Auto) for b in ((-2, 0.9), None)],
+    quick=["irprop_plus", "minibatch_rprop"],
+)
+def test_sharded_run_equals_one_device(make, axis_type, bounds, x64, cpu_devices):
     rng, optimizer = np.random.default_rng(0), make(0.1, bounds=bounds)
     plain = {name: jnp.array(rng.uniform(-1, 0.9, shape)) for name, shape in SHAPES.items()}
 
@@ -45,8 +47,9 @@ def test_sharded_run_equals_one_device(make, axis_type, bounds, x64):
             params, state = step(params, state, *jax.jit(jax.value_and_grad(loss))(params))
         return params, first, state
 
-    expected = run(plain)[0]
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    expected, _, expected_state = run(plain)
+    expected_sizes = rpropx.step_sizes(expected_state)
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=cpu_devices)
     with jax.set_mesh(mesh):
         sharded = {n: jax.device_put(x, NamedSharding(mesh, SPECS[n])) for n, x in plain.items()}
         params, first, state = run(sharded)
@@ -57,15 +60,18 @@ def test_sharded_run_equals_one_device(make, axis_type, bounds, x64):
             if before.shape[-2:] == SHAPES["long"]:  # No copy of the large leaf is replicated.
                 assert not before.sharding.is_fully_replicated
                 assert not after.sharding.is_fully_replicated
+        sizes = rpropx.step_sizes(state)
         text = step.lower(params, state, 1.0, params).compile().as_text()
     chex.assert_trees_all_close(*jax.device_get((params, expected)), rtol=1e-6)
+    chex.assert_trees_all_close(*jax.device_get((sizes, expected_sizes)), rtol=1e-4)
     if make.local:
         assert not re.search("all-reduce|all-gather|all-to-all|collective-permute", text)
 
 
+@slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_minimize_without_a_mesh_context(axis_type):
-    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=jax.devices("cpu"))
+def test_minimize_without_a_mesh_context(axis_type, cpu_devices):
+    mesh = jax.make_mesh((2, 2), ("x", "y"), (axis_type,) * 2, devices=cpu_devices)
     x0 = {n: jax.device_put(jnp.zeros(s), NamedSharding(mesh, SPECS[n])) for n, s in SHAPES.items()}
     result = rpropx.minimize(loss, x0, history=True)
     assert result.success and result.value < 1e-8

@@ -3,8 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
-from support import bowl, each, feed, is_finite, start, train
+from support import LIGHT, bowl, each, feed, is_finite, matrix, start, stepper, train
 
 
 def hostile(rng, shape, dtype, share):
@@ -22,9 +21,14 @@ def hostile(rng, shape, dtype, share):
     return jnp.asarray(np.where(rng.random(shape) < share, odd, rng.normal(0.5, 1, shape)), dtype)
 
 
-@each()
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("bounds", [None, (-5.3, 0.1), (1e-3, None)], ids=str)
+STREAMS = [
+    (dtype, bounds)
+    for dtype in ("float32", "float16", "bfloat16", "float64")
+    for bounds in ((-5.3, 0.1), None, (1e-3, None))
+]
+
+
+@matrix("dtype, bounds", STREAMS, quick=["irprop_plus"])
 def test_nothing_becomes_non_finite_or_leaves_the_box(make, dtype, bounds, configure):
     configure(jax_enable_x64=dtype == "float64")
     params = {"w": jnp.full((3, 2), 0.0625, dtype), "b": jnp.full((), 0.03125, dtype)}
@@ -43,17 +47,24 @@ def test_nothing_becomes_non_finite_or_leaves_the_box(make, dtype, bounds, confi
             np.testing.assert_array_equal(x, jnp.clip(x, lower, upper))
 
 
-@each()
-@pytest.mark.parametrize("first", [0, 5])
-@pytest.mark.parametrize("length", [1, 300])
-def test_converges_after_a_burst_of_nan(make, first, length):
+@each(quick=LIGHT)
+def test_converges_after_a_burst_of_nan(make):
     optimizer = make()
-    params, state, _ = train(optimizer, bowl, start(), first)
-    params, state, _ = train(optimizer, lambda p: bowl(p) * np.nan, params, length, state)
-    assert bowl(train(optimizer, bowl, params, 2000, state)[0]) < 1e-8
+
+    @jax.jit
+    def run(first, length):
+        def step(i, carry):
+            factor = jnp.where((first <= i) & (i < first + length), np.nan, 1)
+            return stepper(optimizer, lambda p: bowl(p) * factor)(*carry)
+
+        carry = start(), optimizer.init(start())
+        return bowl(jax.lax.fori_loop(0, first + length + 2000, step, carry)[0])
+
+    for first, length in [(0, 1), (0, 300), (5, 1), (5, 300)]:
+        assert run(first, length) < 1e-8, (first, length)
 
 
-@each()
+@each(quick=["irprop_plus_full"])
 def test_converges_after_the_loss_shifts_upwards(make):
     optimizer = make()
     params, state, _ = train(optimizer, bowl, start(), 5)

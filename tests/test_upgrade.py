@@ -13,9 +13,10 @@ from flax.core import freeze
 from flax.training.train_state import TrainState
 from formats import FORMATS, through_msgpack, through_orbax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support import OPTIMIZERS, bowl, each, start
+from support import KERNELS, OPTIMIZERS, bowl, each, start
 
 import rpropx
+from rpropx._upgrade.migrations import current_version
 
 QUICK_COMPILE = True
 every_format = pytest.mark.parametrize("store", FORMATS.values(), ids=list(FORMATS))
@@ -35,6 +36,18 @@ def filled(tree):
         return jnp.asarray(np.asarray(real + 1j * imag if x.dtype.kind == "c" else real, x.dtype))
 
     return jax.tree.map_with_path(fill, tree)
+
+
+def zeros(shapes):
+    """NumPy zeros for an abstract tree, with today's version in each state that has one."""
+    if hasattr(shapes, "version"):
+        rest = zeros(shapes._asdict())
+        return type(shapes)(**rest | {"version": np.int32(current_version(type(shapes)))})
+    return jax.tree.map(
+        lambda x: zeros(x) if hasattr(x, "version") else np.zeros(x.shape, x.dtype),
+        shapes,
+        is_leaf=lambda x: hasattr(x, "version"),
+    )
 
 
 def assert_same(got, expected):
@@ -141,7 +154,7 @@ def test_random_keys_and_other_data_beside_the_state():
         np.testing.assert_array_equal(got["losses"], saved["losses"], strict=True)
 
 
-@each()
+@each(KERNELS)
 def test_a_current_state_passes_through_an_abstract_like(make):
     state = filled(make().init(start()))
     for like in (make().init(start()), jax.eval_shape(make().init, start())):
@@ -178,7 +191,7 @@ def run_state(optimizer, params, **options):
     shapes = jax.eval_shape(
         lambda x: rpropx.minimize(bowl, x, optimizer=optimizer, **options).state, params
     )
-    return jax.tree.map(lambda x: jnp.asarray(np.zeros(x.shape, x.dtype)), shapes)
+    return jax.tree.map(jnp.asarray, zeros(shapes))
 
 
 TREE = {"a": (jnp.ones(2, "bfloat16"), None), "b": [Pair(jnp.ones(3), jnp.ones(1, "complex64"))]}
@@ -222,7 +235,7 @@ def test_run_state_of_other_parameters():
         rpropx.upgrade(saved, optimizer.init([jnp.ones(3)]))
 
 
-@each()
+@each(KERNELS)
 def test_other_parameters(make):
     saved, init = through_msgpack(make().init(start())), make().init
     for like, message in [
@@ -237,15 +250,12 @@ def test_other_parameters(make):
         rpropx.upgrade(jax.tree.map(lambda x: np.stack([x, x]), saved), init(start()))
 
 
-@each()
+@each(KERNELS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_another_x64(make, dtype, configure):
     def fresh(wide):
         configure(jax_enable_x64=wide)
         return jax.eval_shape(make().init, np.ones(2, dtype))
-
-    def zeros(shapes):
-        return jax.tree.map(lambda x: np.ones(x.shape, x.dtype), shapes)
 
     wide, narrow = fresh(True), fresh(False)
     if jax.tree.leaves(wide) == jax.tree.leaves(narrow):
@@ -285,7 +295,7 @@ def test_remainders_of_half_precision_are_not_dropped():
             rpropx.upgrade(through_msgpack(saved), like)
 
 
-@each()
+@each(KERNELS)
 def test_a_newer_release(make):
     like = make().init(start())
     saved = through_msgpack(like) | {"version": np.int32(99), "novelty": np.ones(2)}

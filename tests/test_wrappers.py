@@ -1,11 +1,13 @@
 """Inside Optax's wrappers, an optimizer does what it does alone."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import NEED_VALUE, OPTIMIZERS, bowl, each, start, train
+from support import KERNELS, NEED_VALUE, OPTIMIZERS, bowl, each, matrix, start, train
 
 import rpropx
 
@@ -24,21 +26,27 @@ WRAPPERS = {
 }
 
 
-@each()
+@functools.cache
+def unwrapped(make):
+    params, state, _ = train(make(0.1), bowl, start(), 12)
+    return params, rpropx.step_sizes(state)
+
+
+@each([*KERNELS, "irprop_minus"], quick=["irprop_plus"])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_wrapper_changes_nothing(make, wrapper):
-    expected, alone, _ = train(make(0.1), bowl, start(), 12)
+    expected, sizes = unwrapped(make)
     params, state, _ = train(WRAPPERS[wrapper](make), bowl, start(), 12)
     chex.assert_trees_all_close(params, expected, **CLOSE)
-    chex.assert_trees_all_equal_shapes(rpropx.step_sizes(state), rpropx.step_sizes(alone))
+    chex.assert_trees_all_close(rpropx.step_sizes(state), sizes, rtol=0.02)
 
 
-@each()
+@each(KERNELS, quick=())
 def test_flatten(make):
     assert bowl(train(optax.flatten(make()), bowl, start(), 2000)[0]) < 1e-8
 
 
-@each()
+@each(KERNELS, quick=["irprop_plus"])
 def test_partition_trains_each_group_and_merges_step_sizes(make):
     rates = {"w": 0.25, "b": 0.5}
     groups = {"w": make(rates, bounds=({"w": -2, "b": None}, None)), "b": rpropx.irprop_plus(rates)}
@@ -48,21 +56,22 @@ def test_partition_trains_each_group_and_merges_step_sizes(make):
     assert bowl(train(optimizer, bowl, start(), 2000)[0]) < 1e-5
 
 
-@each()
-@pytest.mark.parametrize("dtype", ["bfloat16", "complex64"])
+@matrix("dtype", ["complex64", "bfloat16"])
 def test_inject_hyperparams_casts_settings_to_the_parameters_dtype(make, dtype):
     params = jax.tree.map(lambda x: x * (1 + 1j) if dtype == "complex64" else x, start(dtype))
     assert bowl(train(optax.inject_hyperparams(make)(), bowl, params, 2000)[0]) < 1e-3
 
 
-@each()
+@each(KERNELS)
 def test_map_params_finds_the_parameter_shaped_fields(make):
     optimizer = make({"w": 0.1, "b": 0.2}, bounds=({"w": -2, "b": -3}, None))
     state = optax.tree.map_params(optimizer, lambda _: "found", optimizer.init(start()))
     assert state[0] == {"w": "found", "b": "found"}
 
 
-@each([name for name in OPTIMIZERS if name != "irprop_plus_full"])  # It rejects each sync.
+@each(
+    [name for name in OPTIMIZERS if name != "irprop_plus_full"], quick=()
+)  # It rejects each sync.
 def test_lookahead(make):
     optimizer = optax.lookahead(rpropx.with_value(make(), bowl), 5, 0.5)
 
