@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import table
+from curves import SEEDS
 from problems.noisy import NOISY
-from race import ADAM_RATES, SEEDS
+from race import ADAM_RATES
 
 import rpropx
 

@@ -1,6 +1,6 @@
-"""Full-batch problems for benchmarks/convergence.py. Importing a module registers its problems."""
+"""The benchmarks' problems. Importing a module of full-batch problems registers them."""
 
 from problems import analytic, imaging, networks, physics, statistics  # noqa: F401
-from problems.common import PROBLEMS
+from problems.common import LONG_RUNS, PROBLEMS
 
-__all__ = ["PROBLEMS"]
+__all__ = ["LONG_RUNS", "PROBLEMS"]

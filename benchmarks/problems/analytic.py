@@ -4,19 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from problems.common import Problem, f32, held_out, squares, tuning
+from problems.common import Problem, floats, squares, tuning
 
 
 def near(start):
     """The standard start, perturbed so that the seeds differ."""
-    start = f32(start)
+    start = floats(start)
     return lambda k: start + 0.05 * (jnp.abs(start) + 0.01) * jax.random.normal(k, start.shape)
 
 
 @tuning
 def rotated_quadratic():
-    rotation = f32(np.linalg.qr(np.random.default_rng(0).standard_normal((50, 50)))[0])
-    curvature = f32(np.logspace(0, 4, 50))
+    rotation = floats(np.linalg.qr(np.random.default_rng(0).standard_normal((50, 50)))[0])
+    curvature = floats(np.logspace(0, 4, 50))
     return Problem(
         lambda k: jax.random.normal(k, (50,)), lambda x: (curvature * (rotation @ x) ** 2).sum()
     )
@@ -41,7 +41,7 @@ def powell_singular():
 
 @tuning
 def biggs_exp6():
-    t = f32(np.arange(1, 14) / 10)
+    t = floats(np.arange(1, 14) / 10)
     y = jnp.exp(-t) - 5 * jnp.exp(-10 * t) + 3 * jnp.exp(-4 * t)
 
     def loss(x):
@@ -51,10 +51,10 @@ def biggs_exp6():
     return Problem(near([1, 2, 1, 1, 1, 1]), loss)
 
 
-@held_out
+@tuning
 def watson():
-    t = f32(np.arange(1, 30) / 29)[:, None]
-    j = f32(np.arange(9))
+    t = floats(np.arange(1, 30) / 29)[:, None]
+    j = floats(np.arange(9))
 
     def loss(x):
         residual = (j * t ** (j - 1)) @ x - (t**j @ x) ** 2 - 1
@@ -63,10 +63,10 @@ def watson():
     return Problem(near(np.zeros(9)), loss)
 
 
-@held_out
+@tuning
 def discrete_boundary_value():
     h = 1 / 31
-    t = f32(np.arange(1, 31) * h)
+    t = floats(np.arange(1, 31) * h)
 
     def loss(x):
         return squares(-jnp.diff(jnp.pad(x, 1), 2) + h**2 * (x + t + 1) ** 3 / 2)

@@ -20,6 +20,7 @@ class Entry(NamedTuple):
 
 
 PROBLEMS: dict[str, Entry] = {}
+LONG_RUNS: dict[str, Entry] = {}
 
 
 def tuning(make):
@@ -34,23 +35,30 @@ def held_out(make):
     return make
 
 
-def f32(x):
-    return jnp.asarray(x, jnp.float32)
+def long_run(make):
+    """A network of up to 1,500 parameters, which long_runs.py takes too. Put this one on top."""
+    LONG_RUNS[make.__name__] = PROBLEMS[make.__name__]
+    return make
+
+
+def floats(x):
+    """An array of JAX's default precision: float32, or float64 under `jax.enable_x64`."""
+    return jnp.asarray(x, float)
 
 
 def standardize(x):
-    return f32((x - x.mean(0)) / (x.std(0) + 1e-9))
+    return floats((x - x.mean(0)) / (x.std(0) + 1e-9))
 
 
 def digits_data(count=None):
     x, y = datasets.load_digits(return_X_y=True)
-    return f32(x[:count] / 16), jnp.asarray(y[:count])
+    return floats(x[:count] / 16), jnp.asarray(y[:count])
 
 
 def photo(name, size, stride=1):
     """A square of one of scikit-learn's sample photographs, in grey levels from 0 to 1."""
     window = slice(60, 60 + size * stride, stride), slice(200, 200 + size * stride, stride)
-    return f32(datasets.load_sample_image(name)[window].mean(-1) / 255)
+    return floats(datasets.load_sample_image(name)[window].mean(-1) / 255)
 
 
 def normal_init(scale, **shapes):

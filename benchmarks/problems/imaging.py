@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from problems.common import Problem, f32, held_out, mse, photo, tuning
+from problems.common import Problem, floats, mse, photo, tuning
 
 
 def total_variation(x):
@@ -19,7 +19,7 @@ def grey(image):
 @tuning
 def tv_inpainting():
     image = photo("china.jpg", 64, 2)
-    seen = f32(np.random.default_rng(0).random(image.shape) < 0.3)
+    seen = floats(np.random.default_rng(0).random(image.shape) < 0.3)
     return Problem(grey(image), lambda x: mse(seen * (x - image)) + 0.02 * total_variation(x))
 
 
@@ -31,15 +31,15 @@ def large_deblurring():
         x = sum(x[i : len(x) - 4 + i] for i in range(5)) / 5
         return sum(x[:, i : x.shape[1] - 4 + i] for i in range(5)) / 5
 
-    seen = blur(image) + f32(np.random.default_rng(0).normal(0, 0.005, (316, 316)))
+    seen = blur(image) + floats(np.random.default_rng(0).normal(0, 0.005, (316, 316)))
     return Problem(grey(image), lambda x: mse(blur(x), seen) + 3e-4 * total_variation(x))
 
 
-@held_out
+@tuning
 def fourier_mri():
     image = photo("flower.jpg", 48, 6)
     frequency = np.hypot(*np.meshgrid(*[np.fft.fftfreq(48)] * 2))
-    mask = f32(np.random.default_rng(0).random(image.shape) < 0.1 + np.exp(-frequency * 8))
+    mask = floats(np.random.default_rng(0).random(image.shape) < 0.1 + np.exp(-frequency * 8))
 
     def loss(x):
         error = jnp.fft.fft2(x - image, norm="ortho")

@@ -10,8 +10,8 @@ from sklearn import datasets
 from problems.common import (
     Problem,
     digits_data,
-    f32,
-    held_out,
+    floats,
+    long_run,
     mlp,
     mlp_init,
     mse,
@@ -43,24 +43,26 @@ def wide_relu_digits():
     return classifier([64, 400, 200, 10], 200, jax.nn.relu)
 
 
+@long_run
 @tuning
 def diabetes():
     x, y = map(standardize, datasets.load_diabetes(return_X_y=True))
     return Problem(mlp_init([10, 16, 16, 1]), lambda p: mse(mlp(p, x)[:, 0], y))
 
 
+@long_run
 @tuning
 def two_spirals():
     i = np.arange(97)
     radius, angle = 6.5 * (104 - i) / 104, i * np.pi / 16
     arm = np.stack([radius * np.sin(angle), radius * np.cos(angle)], 1)
-    x, y = f32(np.r_[arm, -arm]), f32(np.repeat([1, 0], 97))
+    x, y = floats(np.r_[arm, -arm]), floats(np.repeat([1, 0], 97))
     return Problem(mlp_init([2, 16, 16, 1]), lambda p: mse(jax.nn.sigmoid(mlp(p, x)[:, 0]), y))
 
 
 @tuning
 def relu_fit():
-    x = f32(np.random.default_rng(0).uniform(-1, 1, (400, 2)))
+    x = floats(np.random.default_rng(0).uniform(-1, 1, (400, 2)))
     y = jnp.sin(3 * x[:, 0]) * jnp.cos(4 * x[:, 1])
     return Problem(mlp_init([2, 32, 32, 1]), lambda p: mse(mlp(p, x, jax.nn.relu)[:, 0], y))
 
@@ -73,7 +75,7 @@ def gelu_autoencoder():
 
 @tuning
 def wide_silu_fit():
-    x = f32(np.random.default_rng(0).uniform(-1, 1, (300, 4)))
+    x = floats(np.random.default_rng(0).uniform(-1, 1, (300, 4)))
     y = jnp.sin(3 * x[:, 0] * x[:, 1]) + jnp.cos(2 * x[:, 2]) * x[:, 3]
     return Problem(mlp_init([4, 100, 100, 1]), lambda p: mse(mlp(p, x, jax.nn.silu)[:, 0], y))
 
@@ -81,7 +83,9 @@ def wide_silu_fit():
 @tuning
 def elman_rnn():
     rng = np.random.default_rng(0)
-    series = f32(np.sin(np.arange(21)[:, None] * rng.uniform(0.2, 1, 32) + rng.uniform(0, 6, 32)))
+    series = floats(
+        np.sin(np.arange(21)[:, None] * rng.uniform(0.2, 1, 32) + rng.uniform(0, 6, 32))
+    )
 
     def loss(p):
         def step(h, x):
@@ -108,14 +112,15 @@ def attention_digits():
     return Problem(normal_init(0.25, embed=(8, 16), position=(8, 16), out=(16, 10), **square), loss)
 
 
-@held_out
+@long_run
+@tuning
 def siren_photo():
     image = photo("flower.jpg", 24, 10).reshape(-1)
-    grid = f32(np.stack(np.meshgrid(*[np.linspace(-5, 5, 24)] * 2), -1).reshape(-1, 2))
+    grid = floats(np.stack(np.meshgrid(*[np.linspace(-5, 5, 24)] * 2), -1).reshape(-1, 2))
     return Problem(mlp_init([2, 32, 32, 1]), lambda p: mse(mlp(p, grid, jnp.sin)[:, 0], image))
 
 
-@held_out
+@tuning
 def softplus_convnet():
     x, y = digits_data(150)
 
@@ -132,11 +137,11 @@ def softplus_convnet():
     return Problem(normal_init(0.15, **shapes), loss)
 
 
-@held_out
+@tuning
 def gru_adding():
     rng = np.random.default_rng(0)
     numbers, marks = rng.random((12, 64)), rng.random((12, 64)) < 0.25
-    x, y = f32(np.stack([numbers, marks], -1)), f32((numbers * marks).sum(0))
+    x, y = floats(np.stack([numbers, marks], -1)), floats((numbers * marks).sum(0))
 
     def loss(p):
         def step(h, x):
@@ -148,7 +153,7 @@ def gru_adding():
     return Problem(normal_init(0.25, gates=(14, 24), b=(24,), new=(14, 12), out=(12,)), loss)
 
 
-@held_out
+@tuning
 def wide_elu_autoencoder():
     x = photo("china.jpg", 320).reshape(20, 16, 20, 16).swapaxes(1, 2).reshape(400, 256)[::2]
     return Problem(mlp_init([256, 200, 16, 200, 256]), lambda p: mse(mlp(p, x, jax.nn.elu), x))

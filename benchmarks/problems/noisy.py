@@ -17,7 +17,7 @@ from sklearn import datasets
 from problems.common import (
     Entry,
     digits_data,
-    f32,
+    floats,
     mlp,
     mlp_init,
     mse,
@@ -134,7 +134,7 @@ def wavy_regression():
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, (4000, 2))
     y = np.sin(5 * x[:, :1]) * np.cos(4 * x[:, 1:]) + rng.normal(0, 0.05, (4000, 1))
-    return regression([2, 32, 32, 1], jnp.tanh, f32(x), f32(y), 64, 6000)
+    return regression([2, 32, 32, 1], jnp.tanh, floats(x), floats(y), 64, 6000)
 
 
 @tuning
@@ -145,7 +145,7 @@ def digits_autoencoder():
 
 @tuning
 def unscaled_logistic():
-    x, y = map(f32, datasets.load_breast_cancer(return_X_y=True))
+    x, y = map(floats, datasets.load_breast_cancer(return_X_y=True))
 
     def loss(p, rows, key):
         fit = optax.sigmoid_binary_cross_entropy(x[rows] @ p["w"] + p["b"], y[rows]).mean()
@@ -159,7 +159,7 @@ def rating_embeddings():
     rng = np.random.default_rng(0)
     user, item = jnp.asarray(rng.integers(0, 200, (2, 10_000)))
     u, v = rng.standard_normal((2, 200, 4))
-    rating = f32((u[user] * v[item]).sum(1) + rng.normal(0, 0.3, 10_000))
+    rating = floats((u[user] * v[item]).sum(1) + rng.normal(0, 0.3, 10_000))
 
     def loss(p, rows, key):
         return mse((p["u"][user[rows]] * p["v"][item[rows]]).sum(1), rating[rows])
@@ -182,7 +182,7 @@ def row_transformer():
 @tuning
 def variational_logistic():
     x, y = datasets.load_breast_cancer(return_X_y=True)
-    x, y = standardize(x), f32(y)
+    x, y = standardize(x), floats(y)
 
     def log_likelihood(w, rows):
         return -optax.sigmoid_binary_cross_entropy((x[rows] * w).sum(1), y[rows])
@@ -192,14 +192,14 @@ def variational_logistic():
 
 @held_out
 def photo_regression():
-    grid = f32(np.stack(np.meshgrid(*[np.linspace(-3, 3, 64)] * 2), -1).reshape(-1, 2))
+    grid = floats(np.stack(np.meshgrid(*[np.linspace(-3, 3, 64)] * 2), -1).reshape(-1, 2))
     image = photo("flower.jpg", 64, 4).reshape(-1, 1)
     return regression([2, 48, 48, 1], jax.nn.relu, grid, image, 256, 4000)
 
 
 @held_out
 def unscaled_regression():
-    x, y = map(f32, datasets.load_diabetes(return_X_y=True, scaled=False))
+    x, y = map(floats, datasets.load_diabetes(return_X_y=True, scaled=False))
     return regression([10, 1], None, x, y[:, None], 8, 20_000)
 
 
@@ -208,7 +208,7 @@ def noisy_label_classifier():
     x, y = datasets.make_classification(
         5000, 20, n_informative=8, n_classes=5, flip_y=0.05, random_state=0
     )
-    x, y = f32(x), jnp.asarray(y)
+    x, y = floats(x), jnp.asarray(y)
 
     def loss(p, rows, key):
         return cross_entropy(mlp(p, x[rows], jax.nn.silu), y[rows]).mean() + 1e-4 * squares(p)
@@ -219,7 +219,7 @@ def noisy_label_classifier():
 @held_out
 def gelu_convnet():
     x, y = digits_data()
-    x += f32(np.random.default_rng(0).normal(0, 0.2, x.shape))
+    x += floats(np.random.default_rng(0).normal(0, 0.2, x.shape))
     return convnet(x.reshape(-1, 8, 8, 1), y, 8, jax.nn.gelu, 64, 2000)
 
 
@@ -234,7 +234,7 @@ def sequence_transformer():
 def variational_poisson():
     rng = np.random.default_rng(0)
     x = rng.standard_normal((2000, 20)) * np.logspace(-1, -0.3, 20)
-    x, y = f32(x), f32(rng.poisson(np.exp(x @ rng.normal(0, 0.7, 20))))
+    x, y = floats(x), floats(rng.poisson(np.exp(x @ rng.normal(0, 0.7, 20))))
 
     def log_likelihood(w, rows):
         return jax.scipy.stats.poisson.logpmf(y[rows], jnp.exp((x[rows] * w).sum(1)))

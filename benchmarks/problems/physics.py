@@ -5,11 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from problems.common import Problem, f32, held_out, mlp, mlp_init, mse, tuning
+from problems.common import Problem, floats, long_run, mlp, mlp_init, mse, tuning
 
 
 def derivative(u, direction):
-    return lambda x: jax.jvp(u, (x,), (jnp.broadcast_to(f32(direction), x.shape),))[1]
+    return lambda x: jax.jvp(u, (x,), (jnp.broadcast_to(floats(direction), x.shape),))[1]
 
 
 def runge_kutta(field, y0, dt, steps):
@@ -23,9 +23,10 @@ def runge_kutta(field, y0, dt, steps):
     return lax.scan(step, y0, length=steps)[1]
 
 
+@long_run
 @tuning
 def poisson_pinn():
-    x = f32(np.linspace(-1, 1, 64))[:, None]
+    x = floats(np.linspace(-1, 1, 64))[:, None]
 
     def loss(p):
         def u(x):
@@ -37,11 +38,12 @@ def poisson_pinn():
     return Problem(mlp_init([1, 20, 20, 1]), loss)
 
 
+@long_run
 @tuning
 def burgers_pinn():
-    inside = f32(np.random.default_rng(0).uniform([-1, 0], [1, 1], (256, 2)))
+    inside = floats(np.random.default_rng(0).uniform([-1, 0], [1, 1], (256, 2)))
     line = np.linspace(-1, 1, 32)
-    edge = f32(np.r_[np.c_[line, 0 * line], np.c_[np.sign(line), np.abs(line)]])
+    edge = floats(np.r_[np.c_[line, 0 * line], np.c_[np.sign(line), np.abs(line)]])
 
     def loss(p):
         def u(x):
@@ -64,8 +66,8 @@ def lotka_volterra():
 
         return runge_kutta(field, jnp.log(jnp.stack([x, y])), 0.15, 40)
 
-    truth = dict(zip("abcdxy", f32(np.log([1.5, 1, 2, 0.7, 1.5, 1]))))
-    data = simulate(truth) + f32(np.random.default_rng(0).normal(0, 0.05, (40, 2)))
+    truth = dict(zip("abcdxy", floats(np.log([1.5, 1, 2, 0.7, 1.5, 1]))))
+    data = simulate(truth) + floats(np.random.default_rng(0).normal(0, 0.05, (40, 2)))
     return Problem(
         lambda k: dict(zip("abcdxy", 0.2 * jax.random.normal(k, (6,)))),
         lambda p: mse(simulate(p), data),
@@ -75,19 +77,20 @@ def lotka_volterra():
 @tuning
 def spring_lattice():
     """A hanging net of stiff springs, held at its top row."""
-    rest = f32(np.stack(np.meshgrid(np.arange(12), -np.arange(12)), -1))
+    rest = floats(np.stack(np.meshgrid(np.arange(12), -np.arange(12)), -1))
 
     def loss(shift):
         x = rest + jnp.concatenate([jnp.zeros((1, 12, 2)), shift])
         lengths = [jnp.linalg.norm(jnp.diff(x, axis=axis), axis=-1) for axis in (0, 1)]
-        return sum(50 * ((n - 1) ** 2).sum() for n in lengths) + (shift @ f32([0.1, 0.3])).sum()
+        return sum(50 * ((n - 1) ** 2).sum() for n in lengths) + (shift @ floats([0.1, 0.3])).sum()
 
     return Problem(lambda k: 0.05 * jax.random.normal(k, (11, 12, 2)), loss)
 
 
-@held_out
+@long_run
+@tuning
 def helmholtz_pinn():
-    x = f32(np.random.default_rng(0).uniform(-1, 1, (256, 2)))
+    x = floats(np.random.default_rng(0).uniform(-1, 1, (256, 2)))
     source = (1 - 5 * np.pi**2) * jnp.sin(np.pi * x[:, 0]) * jnp.sin(2 * np.pi * x[:, 1])
 
     def loss(p):
@@ -100,9 +103,10 @@ def helmholtz_pinn():
     return Problem(mlp_init([2, 24, 24, 1]), loss)
 
 
-@held_out
+@long_run
+@tuning
 def neural_ode():
-    starts = f32(np.random.default_rng(0).uniform(-2, 2, (16, 2)))
+    starts = floats(np.random.default_rng(0).uniform(-2, 2, (16, 2)))
 
     def pendulum(z):
         return jnp.c_[z[:, 1], -jnp.sin(z[:, 0]) - 0.2 * z[:, 1]]
@@ -114,10 +118,10 @@ def neural_ode():
     )
 
 
-@held_out
+@tuning
 def obstacle_membrane():
     x, y = np.meshgrid(*[np.linspace(-1, 1, 40)] * 2)
-    obstacle = f32(0.5 - 3 * ((x - 0.2) ** 2 + 2 * y**2))
+    obstacle = floats(0.5 - 3 * ((x - 0.2) ** 2 + 2 * y**2))
 
     def loss(height):
         u = jnp.pad(height, 1) * 20

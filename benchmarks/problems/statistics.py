@@ -9,8 +9,7 @@ from sklearn import datasets
 from problems.common import (
     Problem,
     digits_data,
-    f32,
-    held_out,
+    floats,
     mse,
     normal_init,
     photo,
@@ -33,7 +32,7 @@ def correlated_features(rng, rows, columns):
 
 @tuning
 def unscaled_logistic():
-    x, y = map(f32, datasets.load_breast_cancer(return_X_y=True))
+    x, y = map(floats, datasets.load_breast_cancer(return_X_y=True))
 
     def loss(p):
         fit = optax.sigmoid_binary_cross_entropy(x @ p["w"] + p["b"], y).mean()
@@ -63,7 +62,7 @@ def gp_hyperparameters():
 def poisson_glm():
     rng = np.random.default_rng(0)
     x = correlated_features(rng, 1000, 80)
-    x, y = f32(x), f32(rng.poisson(np.exp(1 + x @ rng.normal(0, 0.1, 80))))
+    x, y = floats(x), floats(rng.poisson(np.exp(1 + x @ rng.normal(0, 0.1, 80))))
 
     def loss(p):
         rate = x @ p["w"] + p["b"]
@@ -88,7 +87,7 @@ def gaussian_mixture():
 def least_absolute_deviations():
     rng = np.random.default_rng(0)
     x = correlated_features(rng, 400, 30)
-    x, y = f32(x), f32(x @ rng.standard_normal(30) + 0.1 * rng.standard_t(2, 400))
+    x, y = floats(x), floats(x @ rng.standard_normal(30) + 0.1 * rng.standard_t(2, 400))
     return Problem(normal_init(0.1, w=(30,)), lambda p: jnp.abs(x @ p["w"] - y).mean())
 
 
@@ -96,8 +95,8 @@ def least_absolute_deviations():
 def nonnegative_least_squares():
     rng = np.random.default_rng(0)
     x = np.exp(-((np.linspace(0, 1, 200)[:, None] - np.linspace(0, 1, 100)) ** 2) / 0.002)
-    y = f32(x @ (rng.random(100) * (rng.random(100) < 0.15)) + rng.normal(0, 0.01, 200))
-    x = f32(x)
+    y = floats(x @ (rng.random(100) * (rng.random(100) < 0.15)) + rng.normal(0, 0.01, 200))
+    x = floats(x)
     return Problem(
         lambda k: 0.1 * jax.random.uniform(k, (100,)), lambda w: mse(x @ w, y), (0, None)
     )
@@ -116,7 +115,7 @@ def boxed_softmax():
 @tuning
 def matrix_completion():
     x = digits_data(200)[0]
-    seen = f32(np.random.default_rng(0).random(x.shape) < 0.5)
+    seen = floats(np.random.default_rng(0).random(x.shape) < 0.5)
     return Problem(
         normal_init(0.1, u=(200, 8), v=(8, 64)),
         lambda p: mse(seen * (p["u"] @ p["v"] - x)) + 1e-5 * squares(p),
@@ -127,17 +126,17 @@ def matrix_completion():
 def tensor_factorization():
     rng = np.random.default_rng(0)
     factors = [rng.standard_normal((n, 5)) + rng.standard_normal((n, 1)) for n in (20, 25, 30)]
-    tensor = f32(np.einsum("ir,jr,kr->ijk", *factors) + rng.normal(0, 0.1, (20, 25, 30)))
+    tensor = floats(np.einsum("ir,jr,kr->ijk", *factors) + rng.normal(0, 0.1, (20, 25, 30)))
     return Problem(
         normal_init(0.3, a=(20, 5), b=(25, 5), c=(30, 5)),
         lambda p: mse(jnp.einsum("ir,jr,kr->ijk", p["a"], p["b"], p["c"]), tensor),
     )
 
 
-@held_out
+@tuning
 def unscaled_softmax():
     x, y = datasets.load_wine(return_X_y=True)
-    x = f32(x)
+    x = floats(x)
 
     def loss(p):
         fit = optax.softmax_cross_entropy_with_integer_labels(x @ p["w"] + p["b"], y).mean()
@@ -146,7 +145,7 @@ def unscaled_softmax():
     return Problem(normal_init(1e-4, w=(13, 3), b=(3,)), loss)
 
 
-@held_out
+@tuning
 def latent_gp():
     y = standardize(datasets.load_iris().data)[::3]
 
@@ -158,17 +157,17 @@ def latent_gp():
     return Problem(normal_init(0.3, z=(50, 2), signal=(), noise=()), loss)
 
 
-@held_out
+@tuning
 def hinge_svm():
     x, y = digits_data(800)
-    sign = f32(2 * (y % 2) - 1)
+    sign = floats(2 * (y % 2) - 1)
     return Problem(
         normal_init(0.01, w=(64,), b=()),
         lambda p: jax.nn.relu(1 - sign * (x @ p["w"] + p["b"])).mean() + 1e-4 * squares(p["w"]),
     )
 
 
-@held_out
+@tuning
 def nonnegative_factorization():
     x = photo("flower.jpg", 80, 4)
     signed = normal_init(0.3, u=(80, 10), v=(10, 80))
@@ -177,13 +176,13 @@ def nonnegative_factorization():
     )
 
 
-@held_out
+@tuning
 def large_embeddings():
     rng = np.random.default_rng(0)
     popularity = 1 / np.arange(20, 4020)
     rows, columns = rng.choice(4000, (2, 15000), p=popularity / popularity.sum())
     u, v = rng.standard_normal((2, 4000, 3))
-    ratings = f32((u[rows] * v[columns]).sum(1) + rng.normal(0, 0.3, 15000))
+    ratings = floats((u[rows] * v[columns]).sum(1) + rng.normal(0, 0.3, 15000))
     return Problem(
         normal_init(0.1, u=(4000, 13), v=(4000, 13)),
         lambda p: mse((p["u"][rows] * p["v"][columns]).sum(1), ratings) + 3e-5 * squares(p),
