@@ -25,7 +25,10 @@ def load(name):
         raise ValueError(f"{name} is not listed in cutest_names.txt.")
     source = getattr(importlib.import_module(_modules()[name]), name)()
     start, bounds = floats(source.y0), getattr(source, "bounds", None)
-    if bounds is not None:
+    # A free problem may have no bounds, or only infinite ones.
+    if bounds is None or jnp.isinf(floats(bounds)).all():
+        bounds = None
+    else:
         bounds = tuple(map(floats, bounds))
         start = jnp.clip(start, *bounds)
     return Problem(lambda key=None: start, lambda x: source.objective(x, source.args), bounds)
