@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import optax
-from sklearn import datasets
 
 from problems.common import (
     Problem,
@@ -36,15 +35,17 @@ def borehole_surrogate():
 
 @long_run
 @held_out
-def cancer_classifier():
-    x, y = datasets.load_breast_cancer(return_X_y=True)
-    x, y = standardize(x), floats(y)
-
-    def loss(p):
-        fit = optax.sigmoid_binary_cross_entropy(mlp(p, x)[:, 0], y).mean()
-        return fit + 1e-5 * squares(p)
-
-    return Problem(mlp_init([30, 12, 8, 1]), loss)
+def distilled_classifier():
+    """A network learns the class probabilities of a mixture with two clusters in each class."""
+    rng = np.random.default_rng(0)
+    centres = rng.standard_normal((4, 2, 6))
+    x = centres.reshape(8, 6)[rng.integers(8, size=500)] + rng.standard_normal((500, 6))
+    density = np.exp(-((x[:, None, None] - centres) ** 2).sum(-1) / 2).sum(-1)
+    x, teacher = standardize(x), floats(density / density.sum(1, keepdims=True))
+    return Problem(
+        mlp_init([6, 16, 16, 4]),
+        lambda p: optax.kl_divergence(jax.nn.log_softmax(mlp(p, x)), teacher).mean(),
+    )
 
 
 @long_run
