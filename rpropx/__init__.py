@@ -21,8 +21,9 @@ from rpropx._inspect import step_sizes
 from rpropx._minibatch.api import minibatch_rprop
 from rpropx._minibatch.state import MinibatchState
 from rpropx._minimize.api import minimize
+from rpropx._minimize.findings import Status
 from rpropx._minimize.history import History
-from rpropx._minimize.result import Result, RunState, Status
+from rpropx._minimize.result import Result, RunState
 from rpropx._upgrade import pickles as _pickles
 from rpropx._upgrade.api import upgrade
 from rpropx._wrappers.accumulate import AccumulateState, accumulate

@@ -98,7 +98,6 @@ def test_gtol():
         (lambda x: 1e8 + ((x - 1) ** 2).sum(), dict(max_steps=1)),
         (lambda x: 1e-20 * rosenbrock(x), dict(optimizer=optax.sgd(0.1))),
         (rosenbrock, dict(optimizer=optax.set_to_zero())),
-        (rosenbrock, dict(optimizer=rpropx.irprop_plus(1e-12, max_step_size=1e-12))),
         (rosenbrock, dict(max_steps=0)),
         (lambda x: 10 * abs(x[0] - x[1]) + (x.sum() - 9) ** 2 / 9, dict(optimizer=optax.sgd(1e-7))),
     ],

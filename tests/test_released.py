@@ -190,6 +190,14 @@ def test_large_trees_get_the_bases_that_their_checkpoints_have():
         assert [[b.vectors.shape[1] for b in p.bases] for p in model.preconditioners] == expected
 
 
+@pytest.mark.parametrize("name", ["minimize-default", "minimize-bounded"])
+def test_a_run_keeps_its_points(name, files):
+    saved = files["msgpack"][name]
+    state = opened(name, saved)
+    for field in ("current", "best", "reach"):
+        chex.assert_trees_all_equal(getattr(state, field), saved[field])
+
+
 def test_a_pickled_result_opens(files):
     result, name = load_old(FOLDER / "result.pickle"), "minimize-bounded"
     assert result.status == rpropx.Status.STEP_LIMIT

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._core.bounds import Bounds
-from rpropx._core.leaves import Layout, PyTree, spread
+from rpropx._core.bounds import Bounds, spread_bounds
+from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.precision import (
     clip_to_finite,
     distance_to_neighbour,
@@ -58,7 +58,7 @@ def boxes(bounds: Bounds | None, layout: Layout, params: PyTree) -> list[Box]:
     parts = layout.split(params)
     if bounds is None:
         return [Box()] * len(parts)
-    lowers, uppers = (layout.split(spread("bounds", side, params)) for side in bounds)
+    lowers, uppers = map(layout.split, spread_bounds(bounds, params))
     return [
         Box(lower=_face(lower, x.dtype, inward=1), upper=_face(upper, x.dtype, inward=-1))
         for x, lower, upper in zip(parts, lowers, uppers)

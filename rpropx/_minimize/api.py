@@ -1,7 +1,6 @@
 """`minimize` as users call it."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,16 +11,16 @@ from jax.typing import ArrayLike
 
 from rpropx._accelerated.api import accelerated_rprop
 from rpropx._core import checks
-from rpropx._core.bounds import Bounds, check_bounds, check_bounds_fit
-from rpropx._core.leaves import PyTree
+from rpropx._core.bounds import Bounds, check_bounds, check_bounds_fit, spread_bounds
+from rpropx._core.leaves import PyTree, spread
 from rpropx._core.optimizer import Optimizer
-from rpropx._minimize import drive, loop
-from rpropx._minimize.history import trim
-from rpropx._minimize.objective import Objective
-from rpropx._minimize.problem import Problem
+from rpropx._minimize import drive
+from rpropx._minimize.call import Call, check_args
+from rpropx._minimize.programs import program_for
 from rpropx._minimize.progress import bar_class
 from rpropx._minimize.result import Result, RunState
-from rpropx._minimize.run import Limits
+from rpropx._minimize.run import Limits, Run
+from rpropx._minimize.variables import Variables, as_arrays, variables_of
 
 
 def minimize(
@@ -38,27 +37,30 @@ def minimize(
     progress: bool = False,
     state: RunState | None = None,
 ) -> Result:
-    """Minimize `fun(params, *args)` in one compiled loop, and return the best point evaluated.
+    """Minimize `fun(params, *args)` in one compiled loop, and return the best point of the run.
 
+    `success` means that this point is a local minimum, as far as the loss's own noise can tell.
     It works under `jit` and `vmap`, and cannot be differentiated. Another call with the same `fun`
     and new arrays compiles nothing. `fun` must be deterministic: for mini-batches, see
-    docs/choosing.md.
+    docs/choosing.md. docs/minimize.md has the details.
 
     Args:
         fun: Returns a real scalar, or `(scalar, aux)` with `has_aux=True`.
         x0: The start: a pytree of real or complex arrays or numbers. Integers become floats.
+            Booleans, random keys and infinite entries stay as they are.
         args: Further arguments of `fun`. Arrays and floats are traced; all else is static.
         optimizer: Any of rpropx's or Optax's. The default is `accelerated_rprop()`.
-        bounds: `(lower, upper)`, each a number, array, pytree or `None`. `x0` is projected into
-            the box, and `fun` is evaluated only inside it.
+        bounds: `(lower, upper)`, each a number, list, array, pytree or `None`. `x0` is projected
+            into the box, and `fun` is evaluated only inside it. The optimizer's bounds count too.
         max_steps: The most updates that this call makes.
-        gtol: Stop once no entry of the projected gradient exceeds this. `None` goes on until the
-            point is stationary at the precision of its dtype, whatever the scale of the loss.
+        gtol: Stop once no entry of the projected gradient exceeds this. `None` goes on to a
+            local minimum, whatever the scale of the loss.
         has_aux: Whether `fun` also returns auxiliary data.
         history: Whether to record a `History`, which `rpropx.plot` draws.
         progress: Whether to show a tqdm progress bar.
         state: The `state` of an earlier result with the same optimizer. The run goes on from
-            where that one stopped, and `x0` only gives the structure.
+            where that one stopped, and `x0` only gives the structure. If the loss has changed,
+            this is a warm start on the new one.
 
     Examples:
         >>> import jax.numpy as jnp, rpropx
@@ -68,51 +70,106 @@ def minimize(
         >>> print(result.success, result.params["x"], f"{result.params['y']:.4f}")
         True 1.0 0.5000
     """
-    objective = Objective(
-        fun=fun,
-        args=args if isinstance(args, tuple) else (args,),
-        has_aux=has_aux,
-        bounds=check_bounds(bounds),
-    )
-    problem = _problem(objective, optimizer, x0)
+    if not callable(fun):
+        raise TypeError(f"`fun` must be a function of the parameters, but got {fun!r}.")
+    x0, optimizer, bounds = as_arrays(x0), _optimizer(optimizer), check_bounds(bounds)
+    check_bounds_fit(bounds, x0)
     limits = _limits(max_steps, gtol, history)
-    _check_state(state, x0)
     tqdm = bar_class() if progress else None
 
-    started = time.perf_counter()
-    run = loop.start(problem, x0, state, history_steps=max_steps if history else None)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((run, problem, limits))):
-        return loop.result(drive.while_traced(problem, run, limits, tqdm=tqdm))
-    result = loop.result(drive.from_python(problem, run, limits, started=started, tqdm=tqdm))
-    if result.history is None:
-        return result
-    return dataclasses.replace(result, history=trim(result.history, int(result.steps)))
+    variables = _variables(x0, optimizer, state)
+    call = Call(
+        fun=fun,
+        args=check_args(args),
+        has_aux=has_aux,
+        bounds=_packed_bounds(bounds, x0, variables),
+        optimizer=_packed_optimizer(optimizer, x0, variables),
+        variables=variables,
+    )
+    params = variables.pack(x0)
+    _check_state(state, params)
+    with program_for(call) as program:
+        run = program.start(params, state, history_rows=drive.BUFFER_ROWS if history else None)
+        leaves = jax.tree.leaves((run.pending, run.status, program.traced, limits, state))
+        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            return _result(drive.from_python(program, run, limits, tqdm=tqdm), variables)
+        if history:
+            run = program.start(params, state, history_rows=limits.max_steps + 1)
+        return _result(drive.while_traced(program, run, limits, tqdm=tqdm), variables)
 
 
-def _problem(objective: Objective, optimizer: Any, x0: PyTree) -> Problem:
-    if not callable(objective.fun):
-        raise TypeError(f"`fun` must be a function of the parameters, but got {objective.fun!r}.")
+def _optimizer(optimizer: Any) -> optax.GradientTransformation:
     if optimizer is None:
-        optimizer = accelerated_rprop()
+        return accelerated_rprop()
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` must be an Optax transformation, but got {optimizer!r}. "
             "Call the factory, as in `optimizer=rpropx.irprop_plus()`."
         )
-    check_bounds_fit(objective.bounds, x0)
-    # An optimizer that knows the box can undo a step that the box cut short. So if only one of the
-    # two has bounds, the other gets them too.
-    shares_bounds = isinstance(optimizer, Optimizer) and (
-        objective.bounds is None or optimizer.rule.bounds is None
+    if isinstance(optimizer, optax.GradientTransformationExtraArgs):
+        return optimizer
+    return optax.GradientTransformation(optimizer.init, optimizer.update)
+
+
+def _variables(x0: PyTree, optimizer: Any, state: Any) -> Variables:
+    """The variables, with many numbers packed into one array wherever the optimizer allows it."""
+    # Any other optimizer may treat parameters by their names, which only lists and tuples lack.
+    is_bare = isinstance(optimizer, Optimizer)
+    variables = variables_of(x0, packs=(list, tuple, dict) if is_bare else (list, tuple))
+    if not variables.is_packed:
+        return variables
+    loose = variables_of(x0, packs=())
+    if isinstance(state, RunState):
+        return variables if jax.tree.structure(state.current) != loose.structure else loose
+    if is_bare:
+        return variables
+    try:
+        jax.eval_shape(optimizer.init, variables.pack(x0))
+    except (TypeError, ValueError):  # It has a setting for each entry, such as a mask.
+        return loose
+    return variables
+
+
+def _packed_bounds(bounds: Bounds | None, x0: PyTree, variables: Variables) -> Bounds | None:
+    if bounds is None or variables.is_plain:
+        return bounds
+    lower, upper = spread_bounds(bounds, x0)
+    return variables.pack(lower, blank=-np.inf), variables.pack(upper, blank=np.inf)
+
+
+def _packed_optimizer(optimizer: Any, x0: PyTree, variables: Variables) -> Any:
+    if not isinstance(optimizer, Optimizer) or variables.is_plain:
+        return optimizer
+    rule = optimizer.rule
+    rates = rule.learning_rate
+    if not np.isscalar(rates):
+        rates = variables.pack(spread("learning_rate", rates, x0))
+    bounds = _packed_bounds(rule.bounds, x0, variables)
+    return Optimizer.of(dataclasses.replace(rule, learning_rate=rates, bounds=bounds))
+
+
+def _result(run: Run, variables: Variables) -> Result:
+    best = run.best
+    return Result(
+        params=variables.unpack(best.params),
+        value=best.value,
+        grad=variables.unpack_gradient(best.grad),
+        aux=best.aux,
+        steps=run.steps,
+        evaluations=run.evaluations,
+        status=run.status,
+        success=run.success,
+        state=RunState(
+            opt_state=run.opt_state,
+            current=run.current.params,
+            best=best.params,
+            reach=run.reach,
+            moved=run.moved,
+            tally=run.tally,
+            version=run.version,
+        ),
+        history=run.history,
     )
-    if shares_bounds and objective.bounds is None:
-        objective = objective._replace(bounds=optimizer.rule.bounds)
-        check_bounds_fit(objective.bounds, x0)
-    elif shares_bounds:
-        optimizer = Optimizer.of(dataclasses.replace(optimizer.rule, bounds=objective.bounds))
-    if not isinstance(optimizer, optax.GradientTransformationExtraArgs):
-        optimizer = optax.GradientTransformation(optimizer.init, optimizer.update)
-    return Problem(objective=objective, optimizer=optimizer, optimizer_has_bounds=shares_bounds)
 
 
 def _limits(max_steps: Any, gtol: Any, history: bool) -> Limits:

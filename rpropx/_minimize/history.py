@@ -10,12 +10,15 @@ from jax import Array
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.sharding import replicated
 from rpropx._inspect import find_states
+from rpropx._minimize.objective import Point
 
 SAMPLE_SIZE = 64
 
 
 class History(NamedTuple):
-    """One row per point evaluated: row 0 is the start, row i the point after i updates.
+    """One row per step: row 0 is the start, row i the point after i updates.
+
+    If the check behind `success` moved the run to a lower point, that step's row has that point.
 
     Under `jit` or `vmap` there are always `max_steps + 1` rows, and those after `steps` repeat the
     last one. Otherwise there are `steps + 1`.
@@ -49,22 +52,49 @@ def _sample(tree: PyTree) -> Array:
     return jnp.concatenate(columns)
 
 
-def row(value: Array, grad_norm: Array, params: PyTree, opt_state: Any) -> History:
+def _row(point: Point, opt_state: Any) -> History:
     """One row. Its `undone` is about the point before it."""
     states = find_states(opt_state)
     sizes = _sample([state.step_sizes for state in states]) if states else None
     undid = jnp.array([getattr(state, "undid", False) for state in states], bool).any()
     return History(
-        value=value, grad_norm=grad_norm, params=_sample(params), step_sizes=sizes, undone=undid
+        value=point.value,
+        grad_norm=point.grad_norm,
+        params=_sample(point.params),
+        step_sizes=sizes,
+        undone=undid,
     )
 
 
-def start(first: History, max_steps: int) -> History:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (max_steps + 1, *x.shape)), first)
+def start(point: Point, opt_state: Any, rows: int) -> History:
+    """A buffer. Once it is full, each new row takes the place of the oldest."""
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), _row(point, opt_state))
 
 
-def record(history: History, step: Array, new: History) -> History:
-    return jax.tree.map(lambda column, x: column.at[step].set(x), history, new)
+def record(history: History, step: Array, point: Point, opt_state: Any) -> History:
+    slot = step % len(history.value)
+    return jax.tree.map(lambda column, x: column.at[slot].set(x), history, _row(point, opt_state))
+
+
+class Log:
+    """The rows of a run outside `jit`, copied from its buffer before they are overwritten."""
+
+    def __init__(self) -> None:
+        self._pieces: list[History] = []
+        self._steps = 0
+
+    def copy_from(self, buffer: History, steps: int) -> None:
+        """Take the rows up to `steps`. The last one so far may have changed, and is taken again."""
+        slots = np.arange(self._steps, steps + 1) % len(buffer.value)
+        if self._pieces:
+            self._pieces[-1] = jax.tree.map(lambda column: column[:-1], self._pieces[-1])
+        self._pieces.append(jax.tree.map(lambda column: np.asarray(column)[slots], buffer))
+        self._steps = steps
+
+    def history(self) -> History:
+        """All rows, as NumPy arrays, with each `undone` moved to the point that it is about."""
+        whole = jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._pieces)
+        return whole._replace(undone=np.append(whole.undone[1:], False))
 
 
 def finish(history: History, steps: Array) -> History:

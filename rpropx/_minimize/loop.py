@@ -1,150 +1,150 @@
-"""The compiled loop: step, and keep the best point, until `stopping` ends the run."""
+"""The compiled loop. Each round evaluates one point, learns from it, and names the next.
 
-import functools
-from typing import Any
+The start, the optimizer's steps and the probes of a check all pass through the same evaluation.
+So the loss is compiled once, which for a differential equation takes most of the time.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 from jax import Array, lax
 
 from rpropx._core.leaves import PyTree
-from rpropx._core.precision import widen
-from rpropx._core.vectors import all_of, max_abs
-from rpropx._minimize import history, stopping
+from rpropx._core.precision import cast
+from rpropx._minimize import bookkeeping, checking, history, opening, stopping
+from rpropx._minimize.check import vector
+from rpropx._minimize.check.state import either
 from rpropx._minimize.derivatives import refuse_derivatives
-from rpropx._minimize.objective import Point, layout_of, parts_of
-from rpropx._minimize.problem import Problem
-from rpropx._minimize.result import Result, RunState
-from rpropx._minimize.run import RUNNING, Limits, Run
+from rpropx._minimize.findings import Status, first_that_holds
+from rpropx._minimize.objective import Point
+from rpropx._minimize.problem import Problem, line_search_evaluations, strongly_typed
+from rpropx._minimize.result import Moved, Tally
+from rpropx._minimize.run import RUNNING, Limits, Phase, Run
 
 
-@functools.partial(jax.jit, static_argnames="history_steps")
-def start(
-    problem: Problem, x0: PyTree, state: RunState | None, *, history_steps: int | None
-) -> Run:
-    """A run at `x0`, or at `state` if there is one, with room for so many steps of history."""
-    objective = problem.objective
+class _Stepping(NamedTuple):
+    """The fields of a `Run` that an update changes."""
 
-    def evaluate(params: PyTree) -> Point:
-        params = objective.project(jax.tree.map(_as_float, params))
-        return _strongly_typed(objective.evaluate(params))
-
-    if state is None:
-        current = best = evaluate(x0)
-        opt_state, reach = problem.optimizer.init(current.params), None
-    else:
-        # The points are evaluated anew, because `fun` or `args` may have changed.
-        current, best = evaluate(state.current), evaluate(state.best)
-        best = optax.tree.where(_is_better(current, best), current, best)
-        opt_state, reach = state.opt_state, state.reach
-    zero = jnp.zeros((), jnp.int32)
-    current, best = refuse_derivatives((current, best))
-    run = Run(
-        current=current,
-        best=best,
-        opt_state=_strongly_typed(opt_state),
-        reach=_extend_reach(reach, best),
-        start_size=max_abs(parts_of(best.params)),
-        steps=zero,
-        idle=zero,
-        failures=jnp.where(best.is_usable, zero, stopping.MAX_FAILURES),
-        overflowed=jnp.zeros((), bool),
-        status=zero + RUNNING,
-        success=jnp.zeros((), bool),
-        history=None,
-    )
-    if history_steps is not None:
-        run = run._replace(history=history.start(_history_row(run), history_steps))
-    return run
+    pending: PyTree
+    opt_state: Any
+    moved: PyTree
+    evaluations: Array
 
 
-@jax.jit
 def advance(problem: Problem, run: Run, limits: Limits, *, until: Any) -> Run:
-    """Go on until the run ends or has made `until` steps."""
-
-    def can_step(run: Run) -> Array:
-        return (run.status == RUNNING) & (run.steps < until) & ~stopping.is_due(run, limits)
-
-    def step_to_next_verdict(run: Run) -> Run:
-        run = lax.while_loop(can_step, functools.partial(_step, problem), run)
-        verdict = lax.cond(
-            stopping.is_due(run, limits),
-            lambda: stopping.verdict(problem.objective, run, limits),
-            lambda: stopping.Verdict(status=run.status, success=run.success, idle=run.idle),
-        )
-        return run._replace(status=verdict.status, success=verdict.success, idle=verdict.idle)
+    """Go on until the run ends or has made `until` evaluations."""
 
     def goes_on(run: Run) -> Array:
-        return (run.status == RUNNING) & ((run.steps < until) | stopping.is_due(run, limits))
+        return (run.status == RUNNING) & (run.evaluations < until)
 
-    return refuse_derivatives(lax.while_loop(goes_on, step_to_next_verdict, run))
+    def one_round(run: Run) -> Run:
+        point = strongly_typed(problem.objective.evaluate(run.pending))
+        return _after_evaluation(problem, run, point, limits)
+
+    run = lax.while_loop(goes_on, one_round, run)
+    success = stopping.is_success(bookkeeping.facts(run, limits))
+    return refuse_derivatives(run._replace(success=success, tally=_to_be_saved(run)))
 
 
-def result(run: Run) -> Result:
-    best = run.best
-    return Result(
-        params=best.params,
-        value=best.value,
-        grad=best.grad,
-        aux=best.aux,
-        steps=run.steps,
-        status=run.status,
-        success=run.success,
-        state=RunState(
-            opt_state=run.opt_state, current=run.current.params, best=best.params, reach=run.reach
-        ),
-        history=None if run.history is None else jax.jit(history.finish)(run.history, run.steps),
+def _to_be_saved(run: Run) -> Tally:
+    """The tally, with what the next call needs to tell whether its loss is the same."""
+    is_over = (run.status != RUNNING) & (run.status != int(Status.STEP_LIMIT))
+    value, grad_norm = cast((run.best.value, run.best.grad_norm), run.tally.value.dtype)
+    ended = run.tally._replace(
+        value=value, grad_norm=grad_norm, next_check=jnp.where(is_over, 0, run.tally.next_check)
+    )
+    return either(run.status == RUNNING, run.tally, ended)
+
+
+def _after_evaluation(problem: Problem, run: Run, point: Point, limits: Limits) -> Run:
+    # Under `vmap` a finished run goes through the motions, and must not ask for any work.
+    is_running = run.status == RUNNING
+    run = run._replace(evaluations=run.evaluations + 1)
+    run = either(run.is_in(Phase.STEP), bookkeeping.after_step(run, point, limits), run)
+    # The optimizer's state and the history can be large, so they stay out of the decision.
+    decided, restarts = _when(
+        is_running & _needs_decision(run, limits),
+        lambda carry: _decided(problem, carry[0], point, limits),
+        (run._replace(opt_state=None, history=None), jnp.zeros((), bool)),
+    )
+    opt_state = _when(restarts, lambda _: problem.init(decided.current.params), run.opt_state)
+    run = decided._replace(opt_state=opt_state, history=run.history)
+    if run.history is not None:
+        run = run._replace(history=history.record(run.history, run.steps, run.current, opt_state))
+    return _stepped(problem, run)
+
+
+def _needs_decision(run: Run, limits: Limits) -> Array:
+    """False after an ordinary step, which is followed by another."""
+    facts = bookkeeping.facts(run, limits)
+    ends = stopping.status(facts, is_checked=jnp.zeros((), bool)) != RUNNING
+    return ~run.is_in(Phase.STEP) | stopping.is_check_due(facts) | ends
+
+
+def _decided(problem: Problem, run: Run, point: Point, limits: Limits) -> tuple[Run, Array]:
+    """Learn from a first point or a probe, and choose between a probe, a step and the end."""
+    objective = problem.objective
+    is_opening, was_probe = (
+        run.is_in(Phase.RESUME, Phase.START),
+        run.is_in(Phase.PROBE, Phase.LAST_PROBE),
+    )
+    opened, restarts = opening.absorb(problem, run, point, limits)
+    run = either(is_opening, opened, run)
+    site = vector.site_of(objective, run.best, run.reach, seed=run.tally.steps)
+    run = lax.cond(
+        was_probe, lambda: checking.absorb(problem, run, site, point, limits), lambda: run
     )
 
-
-def _step(problem: Problem, run: Run) -> Run:
-    params, opt_state = problem.step(run.current, run.opt_state)
-    current = problem.objective.evaluate(params)
-    better = _is_better(current, run.best)
-    progress = better & ~stopping.is_negligible_move(run, current)
-    best = optax.tree.where(better, current, run.best)
-    # An optimizer whose own parameters are lost cannot recover, and -inf cannot be improved on.
-    lost = ~all_of(map(jnp.isfinite, parts_of(params)))
-    unbounded = current.value == -jnp.inf
-    failures = jnp.where(current.is_usable, 0, run.failures + 1)
-    run = run._replace(
-        current=current,
-        best=best,
-        opt_state=opt_state,
-        reach=_extend_reach(run.reach, best),
-        steps=run.steps + 1,
-        idle=jnp.where(progress, 0, run.idle + 1),
-        failures=jnp.where(lost | unbounded, stopping.MAX_FAILURES, failures),
-        overflowed=unbounded | lost & jnp.isinf(run.current.value),
+    facts = bookkeeping.facts(run, limits)
+    is_checked = was_probe & checking.is_done(run)
+    phase = first_that_holds(
+        (run.is_in(Phase.RESUME), Phase.START),
+        (was_probe & ~is_checked, run.phase),
+        (~was_probe & stopping.is_check_due(facts), Phase.PROBE),
+        (~run.is_in(Phase.LAST_PROBE) & stopping.is_last_check_due(facts), Phase.LAST_PROBE),
+        otherwise=Phase.STEP,
     )
-    if run.history is None:
-        return run
-    return run._replace(history=history.record(run.history, run.steps, _history_row(run)))
+    status = stopping.status(facts, is_checked=is_checked & run.is_in(Phase.PROBE))
+    run = run._replace(phase=phase, status=jnp.where(phase == int(Phase.STEP), status, RUNNING))
+
+    is_probing = run.is_in(Phase.PROBE, Phase.LAST_PROBE)
+    site = vector.site_of(objective, run.best, run.reach, seed=run.tally.steps)
+    run = either(is_probing & (~was_probe | is_checked), checking.start(run, site), run)
+    probe = vector.moved(objective, run.best, site, run.check.probe)
+    return run._replace(pending=either(is_probing, probe, run.pending)), restarts & is_opening
 
 
-def _is_better(new: Point, old: Point) -> Array:
-    """Near a minimum many points round to the same loss. The gradient still tells them apart."""
-    tie = (new.value == old.value) & (new.grad_norm < old.grad_norm)
-    return new.is_usable & ((new.value < old.value) | tie | ~old.is_usable)
+def _stepped(problem: Problem, run: Run) -> Run:
+    """`run`, with the optimizer's next point pending if a step is due."""
+
+    def mark(moved: Array, new: Array, old: Array) -> Array:
+        return jnp.where(new != old, int(Moved.JUST_NOW), jnp.minimum(moved, int(Moved.EARLIER)))
+
+    def step(before: _Stepping) -> _Stepping:
+        pending, opt_state = problem.step(run.current, before.opt_state)
+        return _Stepping(
+            pending=pending,
+            opt_state=opt_state,
+            moved=jax.tree.map(mark, before.moved, pending, run.current.params),
+            evaluations=before.evaluations + line_search_evaluations(opt_state),
+        )
+
+    before = _Stepping._make(getattr(run, name) for name in _Stepping._fields)
+    is_due = (run.status == RUNNING) & run.is_in(Phase.STEP)
+    return run._replace(**_when(is_due, step, before)._asdict())
 
 
-def _extend_reach(reach: PyTree, best: Point) -> PyTree:
-    layout = layout_of(best.params)
-    sizes = [jnp.abs(widen(x)) for x in layout.split(best.params)]
-    return layout.join(sizes if reach is None else map(jnp.maximum, sizes, layout.split(reach)))
+def _when(condition: Array, change: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`change(tree)` if `condition` holds, and otherwise `tree`.
 
-
-def _history_row(run: Run) -> history.History:
-    point = run.current
-    return history.row(point.value, point.grad_norm, point.params, run.opt_state)
-
-
-def _strongly_typed(tree: PyTree) -> PyTree:
-    """`tree` without weak types, which the first step would change and so force a new trace."""
-    return jax.tree.map(lambda x: lax.convert_element_type(x, jnp.asarray(x).dtype), tree)
-
-
-def _as_float(leaf: Any) -> Array:
-    leaf = jnp.asarray(leaf)
-    return leaf.astype(leaf.dtype if jnp.issubdtype(leaf.dtype, jnp.inexact) else float)
+    This is a loop of one round or none. Unlike `lax.cond`, it never copies what it leaves alone,
+    and under `vmap` it is skipped when no run of the batch needs it.
+    """
+    _, tree = lax.while_loop(
+        lambda carry: carry[0],
+        lambda carry: (jnp.zeros((), bool), change(carry[1])),
+        (condition, tree),
+    )
+    return tree

@@ -1,7 +1,8 @@
-"""An objective and the optimizer that steps on it, as one argument for `jit`."""
+"""An objective and the optimizer that steps on it, with their bounds settled."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,51 +10,94 @@ import optax
 from jax import Array
 
 from rpropx._core.leaves import PyTree
+from rpropx._core.optimizer import Optimizer
+from rpropx._minimize import region
+from rpropx._minimize.call import Call
 from rpropx._minimize.objective import Objective, Point, layout_of
-from rpropx._minimize.static import Static, combine, partition
 
 
-@jax.tree_util.register_pytree_node_class
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Problem:
-    """Arrays and floats anywhere inside are traced. All else, functions included, is static.
+class Problem(NamedTuple):
+    """What the loop works on.
 
     Attributes:
         objective: What to minimize.
         optimizer: Any Optax transformation.
-        optimizer_has_bounds: Whether it knows the objective's bounds. If it does not, it is given
-            the projected gradient.
+        is_bare: Whether that is one of rpropx's, outside any chain or wrapper. It then knows the
+            box, moves every coordinate, and follows no schedule. Nothing is assumed of any other.
     """
 
     objective: Objective
     optimizer: optax.GradientTransformation
-    optimizer_has_bounds: bool
-
-    def tree_flatten(self) -> tuple[list[Any], Static]:
-        return partition(vars(self))
+    is_bare: bool
 
     @classmethod
-    def tree_unflatten(cls, static: Static, traced: list[Any]) -> "Problem":
-        return cls(**combine(traced, static))
+    def of(cls, call: Call, value_and_grad: Callable[[PyTree], Any], params: PyTree) -> "Problem":
+        optimizer = call.optimizer
+        bounds = region.resolve(call.bounds, optimizer, _finite(params))
+        if isinstance(optimizer, Optimizer):
+            # An optimizer that knows the box can undo a step that the box cut short.
+            optimizer = Optimizer.of(dataclasses.replace(optimizer.rule, bounds=bounds))
+        objective = Objective(loss=call.loss, value_and_grad=value_and_grad, bounds=bounds)
+        return cls(objective, optimizer, is_bare=isinstance(optimizer, Optimizer))
+
+    def init(self, params: PyTree) -> Any:
+        return strongly_typed(self.optimizer.init(_finite(params)))
 
     def step(self, point: Point, opt_state: Any) -> tuple[PyTree, Any]:
         """The parameters and the optimizer's state after one update from `point`."""
-        objective = self.objective
-        grad = optax.tree.conj(point.grad)
-        if objective.bounds is not None and not self.optimizer_has_bounds:
-            projected = objective.projected_gradient(point.params, point.grad)
-            grad = layout_of(point.params).join(projected, others=grad)
-        # An optimizer that never sees the loss learns of its failure through the gradient.
-        grad = jax.tree.map(
-            lambda g: g * jnp.where(point.value < jnp.inf, 1, jnp.nan).astype(g.dtype), grad
-        )
+        objective, layout = self.objective, layout_of(point.params)
+        grad, params = self._gradient(point), _finite(point.params)
+
+        def restored(new: PyTree) -> PyTree:
+            pairs = zip(layout.split(point.params), layout.split(new))
+            parts = (jnp.where(jnp.isinf(old), old, x) for old, x in pairs)
+            return objective.project(layout.join(parts, others=point.params))
 
         def value_fn(params: PyTree) -> Array:
-            value, _ = objective.loss(objective.project(params))
+            value, _ = objective.loss(restored(params))
             return value
 
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
-            grad, opt_state, point.params, value=point.value, grad=grad, value_fn=value_fn
+            grad, opt_state, params, value=point.value, grad=grad, value_fn=value_fn
         )
-        updates = optax.tree.cast_like(updates, point.params)
-        return objective.project(optax.apply_updates(point.params, updates)), opt_state
+        return restored(
+            optax.apply_updates(params, optax.tree.cast_like(updates, params))
+        ), opt_state
+
+    def _gradient(self, point: Point) -> PyTree:
+        """What the optimizer is told: the projected gradient, unless it knows the box itself."""
+        layout, grad = layout_of(point.params), optax.tree.conj(point.grad)
+        parts = self.objective.projected_gradient(point.params, point.grad)
+        if self.is_bare:
+            # An infinite slope against a bound, as of √x at 0, is no failure.
+            parts = [
+                jnp.where(jnp.isfinite(whole) & jnp.isfinite(x), whole, projected)
+                for whole, projected, x in zip(
+                    layout.split(grad), parts, layout.split(point.params)
+                )
+            ]
+        # An optimizer that never sees the loss learns of its failure through the gradient.
+        parts = [jnp.where(point.value < jnp.inf, part, jnp.nan) for part in parts]
+        return optax.tree.cast_like(layout.join(parts, others=grad), grad)
+
+
+def line_search_evaluations(opt_state: Any) -> Array:
+    """How often the last update evaluated the loss itself, as Optax's line searches report it."""
+    found = optax.tree.get_all_with_path(opt_state, "num_linesearch_steps")
+    return sum((jnp.int32(count) for _, count in found), jnp.int32(0))
+
+
+def strongly_typed(tree: PyTree) -> PyTree:
+    """`tree` without weak types, which the first step would change and so force a new trace."""
+
+    def convert(x: Any) -> Array:
+        x = jnp.asarray(x)
+        return x.astype(x.dtype) if x.weak_type else x
+
+    return jax.tree.map(convert, tree)
+
+
+def _finite(params: PyTree) -> PyTree:
+    """An infinite entry, such as the logarithm of a zero weight, is a 0 to the optimizer."""
+    layout = layout_of(params)
+    return layout.join((jnp.where(jnp.isinf(x), 0, x) for x in layout.split(params)), others=params)

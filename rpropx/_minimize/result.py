@@ -5,45 +5,60 @@ import enum
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rpropx._core.leaves import PyTree
+from rpropx._core.leaves import PyTree, trainable_zeros
+from rpropx._core.precision import widen
+from rpropx._minimize import messages
+from rpropx._minimize.findings import Finding, Status
 from rpropx._minimize.history import History
 
-
-class Status(enum.IntEnum):
-    """Why a run ended. Compare with `result.status`, also under `jit` and `vmap`."""
-
-    CONVERGED = 0
-    NO_PROGRESS = 1
-    STEP_LIMIT = 2
-    DIVERGED = 3
-    NON_FINITE = 4
-
-    @property
-    def message(self) -> str:
-        return _MESSAGES[self]
+RUN_STATE_VERSION = 2
 
 
-_MESSAGES = {
-    Status.CONVERGED: "Converged to a stationary point. To look for a lower one, try other starts.",
-    Status.NO_PROGRESS: (
-        "No further progress at this precision. Try float64 or a larger `gtol`, rescale the "
-        "parameters, or smooth any kink in the loss."
-    ),
-    Status.STEP_LIMIT: (
-        "Reached the step limit. Raise `max_steps`, or continue with `state=result.state`."
-    ),
-    Status.DIVERGED: (
-        "Diverged: the loss is unbounded below, or it overflowed. Check its sign, add `bounds` or "
-        "a penalty, or lower the learning rate."
-    ),
-    Status.NON_FINITE: (
-        "The loss or its gradient is non-finite (NaN or inf) at the start or wherever the run "
-        "tried to go. Start where both are finite, and use `bounds` to stay there."
-    ),
-}
+class Moved(enum.IntEnum):
+    """When the optimizer last moved a coordinate."""
+
+    NEVER = 0
+    EARLIER = 1
+    JUST_NOW = 2
+
+
+class Tally(NamedTuple):
+    """The counters that decide when a run stops. They carry over from one slice to the next.
+
+    Attributes:
+        steps: The updates of all slices.
+        idle: The steps since the last progress.
+        next_check: The value of `idle` at which the best point is checked, or 0 if the run is over.
+        probes: The evaluations that the last check took.
+        is_unfinished: Whether it would have needed more.
+        failures: The unusable points in a row, or their limit if the run cannot go on.
+        overflowed: Whether the loss fell to -inf, or rose to inf and took the parameters with it.
+        finding: What is known about the best point, as a `Finding`.
+        noise: The noise of the loss, as the last check measured it.
+        milestone: The loss at the last progress.
+        start_value, start_size: The loss and the largest coordinate at the start.
+        value, grad_norm: Those of the best point when the state was saved. They show whether the
+            loss has changed since.
+    """
+
+    steps: Array
+    idle: Array
+    next_check: Array
+    probes: Array
+    is_unfinished: Array
+    failures: Array
+    overflowed: Array
+    finding: Array
+    noise: Array
+    milestone: Array
+    start_value: Array
+    start_size: Array
+    value: Array
+    grad_norm: Array
 
 
 class RunState(NamedTuple):
@@ -51,16 +66,52 @@ class RunState(NamedTuple):
 
     Attributes:
         opt_state: The optimizer's own state.
-        current: The last point evaluated, from which the run goes on.
-        best: The best point evaluated.
-        reach: The largest magnitude of each coordinate among the best points so far. It gives the
-            stopping tests a scale for coordinates that tend to 0.
+        current: The point from which the optimizer goes on.
+        best: The best point so far.
+        reach: The largest magnitude of each coordinate among the best points so far. It gives a
+            scale to coordinates that tend to 0.
+        moved: For each coordinate, when the optimizer last moved it, as a `Moved`.
+        tally: The counters that decide when the run stops.
+        version: The number of this layout, for `upgrade`.
     """
 
     opt_state: Any
     current: PyTree
     best: PyTree
     reach: PyTree
+    moved: PyTree
+    tally: Tally
+    version: Array
+
+
+def fresh_state(opt_state: Any, params: PyTree) -> RunState:
+    """The state of a run at `params` that knows nothing of its loss yet."""
+    count, flag, number = jnp.zeros((), jnp.int32), jnp.zeros((), bool), jnp.zeros((), float)
+    tally = Tally(
+        steps=count,
+        idle=count,
+        next_check=count + 1,
+        probes=count,
+        is_unfinished=flag,
+        failures=count,
+        overflowed=flag,
+        finding=count + int(Finding.UNCHECKED),
+        noise=number,
+        milestone=number,
+        start_value=number,
+        start_size=number,
+        value=number + jnp.inf,
+        grad_norm=number + jnp.inf,
+    )
+    return RunState(
+        opt_state=opt_state,
+        current=params,
+        best=params,
+        reach=jax.tree.map(widen, trainable_zeros(params)),
+        moved=jax.tree.map(lambda x: jnp.full_like(x, int(Moved.NEVER), jnp.int8), params),
+        tally=tally,
+        version=count + RUN_STATE_VERSION,
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -69,13 +120,16 @@ class Result:
     """The outcome of `minimize`, as a pytree.
 
     Attributes:
-        params: The best point evaluated.
+        params: The best point of the run.
         value: The loss at `params`.
         grad: Its gradient there, as `jax.grad` gives it.
         aux: The auxiliary output there, or `None` without `has_aux`.
-        steps: The updates that this call made. It evaluated one more point than that.
+        steps: The updates that this call made.
+        evaluations: How often this call evaluated `fun`: at the start, at each step, in a line
+            search, and in the checks behind `success`.
         status: A `Status`, as an integer array.
-        success: Whether `params` is stationary, to `gtol` or to the precision of its dtype.
+        success: Whether `params` is a local minimum, as far as the loss's own noise can tell, or
+            meets a given `gtol`.
         state: A `RunState`, to continue the run or to read its `step_sizes`.
         history: A `History`, or `None` without `history=True`.
     """
@@ -85,6 +139,7 @@ class Result:
     grad: PyTree
     aux: PyTree
     steps: Array
+    evaluations: Array
     status: Array
     success: Array
     state: RunState
@@ -94,7 +149,14 @@ class Result:
     def message(self) -> str:
         """The status in words, with what to try. For a batch of runs, a count of each status."""
         if np.ndim(self.status) == 0:
-            return Status(int(self.status)).message
+            dtypes = [leaf.dtype for leaf in jax.tree.leaves((self.value, self.grad))]
+            return messages.message(
+                Status(int(self.status)),
+                Finding(int(self.state.tally.finding)),
+                value=float(self.value),
+                noise=float(self.state.tally.noise),
+                bits=min(jnp.finfo(dtype).bits for dtype in dtypes),
+            )
         codes, counts = np.unique(np.asarray(self.status), return_counts=True)
         return ", ".join(f"{n} {Status(int(code)).name}" for code, n in zip(codes, counts))
 
@@ -107,7 +169,8 @@ class Result:
         def show(tree: PyTree) -> str:
             return str(jax.tree.map(brief, tree)).replace("'", "")
 
-        rows = {name: show(getattr(self, name)) for name in ("success", "value", "steps", "params")}
+        names = ("success", "value", "steps", "evaluations", "params")
+        rows = {name: show(getattr(self, name)) for name in names}
         if _is_concrete(self.status):
             name = "" if self.status.ndim else f"{Status(int(self.status)).name}: "
             rows = {"status": name + self.message, **rows}

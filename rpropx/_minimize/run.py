@@ -1,12 +1,15 @@
-"""What the compiled loop carries from one step to the next."""
+"""What the compiled loop carries from one evaluation to the next."""
 
+import enum
 from typing import Any, NamedTuple
 
 from jax import Array
 
 from rpropx._core.leaves import PyTree
+from rpropx._minimize.check.state import Check
 from rpropx._minimize.history import History
 from rpropx._minimize.objective import Point
+from rpropx._minimize.result import Tally
 
 RUNNING = -1  # The status of a run that has no `Status` yet.
 
@@ -18,33 +21,55 @@ class Limits(NamedTuple):
     gtol: Any
 
 
+class Phase(enum.IntEnum):
+    """Why the pending point is being evaluated."""
+
+    RESUME = 0  # It is the best point of a saved state.
+    START = 1  # It is `x0`, or the last point of a saved state.
+    STEP = 2
+    PROBE = 3
+    LAST_PROBE = 4  # The run ends after this check, and so takes no lower point from it.
+
+
 class Run(NamedTuple):
     """A run in progress.
 
     Attributes:
-        current: The last point evaluated.
-        best: The best point evaluated.
+        pending: The parameters that are evaluated next.
+        phase: A `Phase`.
+        current: The point from which the optimizer goes on.
+        best: The best point of the run.
         opt_state: The optimizer's own state.
         reach: The largest magnitude of each coordinate among the best points so far.
-        start_size: The largest magnitude in the best point at the start.
-        steps: The number of updates.
-        idle: The number of steps and of verdicts since the last progress.
-        failures: The number of unusable points in a row, or its limit if the run cannot go on.
-        overflowed: Whether the loss fell to -inf, or rose to inf and took the parameters with it.
+        moved: For each coordinate, when the optimizer last moved it, as a `Moved`.
+        tally: The counters that decide when the run stops.
+        check: The check of `best` that is under way, or the last one.
+        lowest: The best point that this check has seen.
+        steps: The updates of this call.
+        evaluations: The evaluations of this call.
         status: `RUNNING`, or a `Status`.
-        success: Whether the last verdict found `best` stationary.
-        history: The rows so far, or `None` if none are kept.
+        success: Whether the run has ended, and at a minimum or within `gtol`.
+        version: That of the `RunState`.
+        history: The latest rows, or `None` if none are kept.
     """
 
+    pending: PyTree
+    phase: Array
     current: Point
     best: Point
     opt_state: Any
     reach: PyTree
-    start_size: Array
+    moved: PyTree
+    tally: Tally
+    check: Check
+    lowest: Point
     steps: Array
-    idle: Array
-    failures: Array
-    overflowed: Array
+    evaluations: Array
     status: Array
     success: Array
+    version: Array
     history: History | None
+
+    def is_in(self, *phases: Phase) -> Array:
+        """Whether the phase is one of `phases`, which are consecutive."""
+        return (self.phase >= int(min(phases))) & (self.phase <= int(max(phases)))

@@ -1,126 +1,111 @@
-"""When a run stops, and with which `Status`."""
+"""When a run checks its best point, when it stops, and with which `Status`.
+
+Every decision is a function of the `Facts`, which are all scalars.
+"""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._core.leaves import Layout
-from rpropx._core.precision import cast, largest_finite, widen, working_dtype
-from rpropx._core.vectors import all_of
-from rpropx._minimize.objective import Objective, Point, parts_of
-from rpropx._minimize.result import Status
-from rpropx._minimize.run import RUNNING, Limits, Run
-from rpropx._minimize.stationary import check_stationary
+from rpropx._minimize.findings import Finding, Status, first_that_holds, is_any, is_minimum
+from rpropx._minimize.run import RUNNING
 
 MAX_FAILURES = 100  # So many non-finite evaluations in a row end a run.
-_CHECK_EVERY = 20  # After each so many steps without progress, test for a stationary point.
-_PATIENCE = 300  # Only so many steps without progress end a run: a step size may have far to grow.
-_RUNAWAY = 1e15  # Parameters that grew by this factor have diverged.
-_NEGLIGIBLE_MOVE = 1e-16  # A move of this share of a coordinate's reach is below any precision.
-_SAME_LEVEL = 1e-4  # Losses that differ by this share count as level.
+FIRST_WAIT = 10  # A run checks its best point after so many steps without progress.
+# A given `gtol` may still be met for so many steps after the loss has stopped falling.
+_GTOL_PATIENCE = 30
+# On a plateau a step size may have to grow, and a schedule may hold an optimizer back for a while.
+_SHORT_PATIENCE = 50
+# At a kink the check cannot tell whether the optimizer will get further, so it waits longest.
+_PATIENCE = 300
 
 
-class Verdict(NamedTuple):
-    """The fields of a `Run` that a decision changes."""
+class Facts(NamedTuple):
+    """What the decisions rest on.
 
-    status: Array
-    success: Array
+    Attributes:
+        finding: A `Finding` about the best point.
+        idle: The number of steps since the last progress.
+        next_check: The value of `idle` at which the next check is due.
+        has_gtol: Whether the user gave a `gtol`.
+        meets_gtol: Whether the best point meets it.
+        is_usable: Whether the loss is finite there, and the gradient free of NaN.
+        is_stationary: Whether the projected gradient is exactly 0 there.
+        is_out_of_steps: Whether the call has made `max_steps` updates.
+        has_failed: Whether the optimizer cannot go on, because of NaN or inf.
+        has_overflowed: Whether the loss fell to -inf, or rose to inf with the parameters.
+        has_run_away: Whether the parameters are vastly larger than at the start.
+        is_settled: Whether the optimizer is near the best point, in loss or in place.
+    """
+
+    finding: Array
     idle: Array
+    next_check: Array
+    has_gtol: Array
+    meets_gtol: Array
+    is_usable: Array
+    is_stationary: Array
+    is_out_of_steps: Array
+    has_failed: Array
+    has_overflowed: Array
+    has_run_away: Array
+    is_settled: Array
+
+    @property
+    def is_stuck(self) -> Array:
+        """An optimizer that still roams far from its best point is not at the end of its means."""
+        return (self.idle >= _PATIENCE) & self.is_settled
 
 
-def is_due(run: Run, limits: Limits) -> Array:
-    """Whether a verdict is needed before the next step. This is cheap, and a verdict is not."""
-    idle_for_long = (run.idle >= _CHECK_EVERY) & (run.idle % _CHECK_EVERY == 0)
-    ended = _has_failed(run) | _meets_gtol(run, limits)
-    return idle_for_long | ended | _is_out_of_steps(run, limits)
+def is_check_due(facts: Facts) -> Array:
+    """Whether to check the best point now, and to go on from a lower point if there is one."""
+    is_news = facts.is_stationary & is_any(facts.finding, Finding.UNCHECKED)
+    is_time = (facts.idle >= facts.next_check) | facts.is_stuck | is_news
+    return is_time & _can_be_checked(facts) & ~facts.has_failed
 
 
-def verdict(objective: Objective, run: Run, limits: Limits) -> Verdict:
-    """Decide about a run that is due."""
-    scales = _scales(run)
-    test = check_stationary(objective, run.best, scales, count_noise=run.idle >= _CHECK_EVERY)
-    success = _meets_gtol(run, limits) | test.stationary & run.best.is_usable & ~run.overflowed
-    converged = success if limits.gtol is None else _meets_gtol(run, limits)
-
-    stuck = _is_stuck(run, scales)
-    out_of_steps = _is_out_of_steps(run, limits)
-    failed = _has_failed(run)
-    diverged = run.overflowed | _has_run_away(run) & (out_of_steps | stuck | failed)
-    non_finite = failed | (out_of_steps | stuck) & ~test.finite_ahead
-
-    # The first condition that holds gives the status.
-    outcomes = [
-        (converged, Status.CONVERGED),
-        (success, Status.NO_PROGRESS),  # The point is stationary, but it misses the given `gtol`.
-        (diverged, Status.DIVERGED),
-        (non_finite, Status.NON_FINITE),
-        (stuck, Status.NO_PROGRESS),
-        (out_of_steps, Status.STEP_LIMIT),
-    ]
-    conditions = [condition for condition, _ in outcomes]
-    status = jnp.select(conditions, [int(status) for _, status in outcomes], RUNNING)
-    # Counting the verdict as an idle step keeps it from being due again at once.
-    return Verdict(status=status.astype(jnp.int32), success=success, idle=run.idle + 1)
+def is_last_check_due(facts: Facts) -> Array:
+    """Whether the run has to end, and it is not known whether its best point is a minimum."""
+    is_unknown = is_any(facts.finding, Finding.UNCHECKED, Finding.LOWER, Finding.SLIGHTLY_LOWER)
+    return (facts.is_out_of_steps | facts.has_failed) & is_unknown & _can_be_checked(facts)
 
 
-def is_negligible_move(run: Run, point: Point) -> Array:
-    """Whether `point` is too close to the best one to count as progress.
-
-    A point that tends to 0 improves until it underflows. Long before that, it has arrived.
-    """
-    distances = [_NEGLIGIBLE_MOVE * jnp.minimum(reach, 1) for reach in Layout(run.reach).parts]
-    return _is_within(point, run.best, distances)
+def next_check(idle: Array, probes: Array) -> Array:
+    """After a check that did not end the run, the optimizer gets at least as many evaluations."""
+    return idle + jnp.maximum(jnp.maximum(probes, idle // 2), FIRST_WAIT)
 
 
-def _meets_gtol(run: Run, limits: Limits) -> Array:
-    gtol = 0 if limits.gtol is None else cast(limits.gtol, run.best.grad_norm.dtype)
-    return run.best.is_usable & (run.best.grad_norm <= gtol)
+def is_success(facts: Facts) -> Array:
+    return facts.meets_gtol | is_minimum(facts.finding) & _can_be_checked(facts)
 
 
-def _is_out_of_steps(run: Run, limits: Limits) -> Array:
-    return run.steps >= limits.max_steps
-
-
-def _has_failed(run: Run) -> Array:
-    return run.failures >= MAX_FAILURES
-
-
-def _is_stuck(run: Run, scales: list[Array]) -> Array:
-    """Whether the run has long made no progress, and stays near its best point in loss or place.
-
-    An optimizer that still roams far from its best point is not at the end of its precision.
-    """
-    # Near a minimum, the loss cannot tell points apart that differ by the root of eps.
-    distances = [
-        float(jnp.finfo(x.dtype).eps) ** 0.5 * scale
-        for x, scale in zip(parts_of(run.best.params), scales)
-    ]
-    is_level = jnp.abs(run.current.value - run.best.value) <= _SAME_LEVEL * jnp.abs(run.best.value)
-    return (run.idle >= _PATIENCE) & (is_level | _is_within(run.current, run.best, distances))
-
-
-def _has_run_away(run: Run) -> Array:
-    """Whether any coordinate of the best point is vastly larger than the start, or at its limit."""
-
-    def is_moderate(x: Array) -> Array:
-        limit = _RUNAWAY * (1 + cast(run.start_size, working_dtype(x.dtype)))
-        return jnp.abs(widen(x)) < jnp.minimum(limit, largest_finite(x.dtype))
-
-    return ~all_of(map(is_moderate, parts_of(run.best.params)))
-
-
-def _scales(run: Run) -> list[Array]:
-    """The size of each coordinate. One that tends to 0 keeps the size that it once had, up to 1."""
-    scales = [
-        jnp.abs(widen(x)) + jnp.minimum(reach, 1)
-        for x, reach in zip(parts_of(run.best.params), Layout(run.reach).parts)
-    ]
-    return [jnp.where(scale > 0, scale, 1) for scale in scales]
-
-
-def _is_within(a: Point, b: Point, distances: list[Array]) -> Array:
-    return all_of(
-        jnp.abs(widen(x) - widen(y)) <= distance
-        for x, y, distance in zip(parts_of(a.params), parts_of(b.params), distances)
+def status(facts: Facts, *, is_checked: Array) -> Array:
+    """`RUNNING` or a `Status`, when no check is due. `is_checked` says that one has just ended."""
+    must_end = facts.is_out_of_steps | facts.has_failed
+    at_minimum = is_minimum(facts.finding) & _can_be_checked(facts)
+    waits_for_gtol = (facts.idle < _GTOL_PATIENCE) & ~must_end
+    gives_up = is_checked & _is_hopeless(facts)
+    ends = must_end | gives_up
+    return first_that_holds(
+        (facts.meets_gtol | at_minimum & ~facts.has_gtol, Status.CONVERGED),
+        (at_minimum & waits_for_gtol, RUNNING),
+        (at_minimum, Status.NO_PROGRESS),
+        (facts.has_overflowed | ends & facts.has_run_away, Status.DIVERGED),
+        (facts.has_failed | ends & is_any(facts.finding, Finding.NON_FINITE), Status.NON_FINITE),
+        (gives_up, Status.NO_PROGRESS),
+        (facts.is_out_of_steps, Status.STEP_LIMIT),
+        otherwise=RUNNING,
     )
+
+
+def _can_be_checked(facts: Facts) -> Array:
+    return facts.is_usable & ~facts.has_overflowed & ~facts.meets_gtol
+
+
+def _is_hopeless(facts: Facts) -> Array:
+    """Whether more steps are of no use, after a check that found no minimum."""
+    is_barren = is_any(facts.finding, Finding.FLAT, Finding.HELD) & (facts.idle >= _SHORT_PATIENCE)
+    is_dead_end = facts.is_stationary & ~is_any(facts.finding, Finding.SLIGHTLY_LOWER)
+    is_over = facts.is_stuck | is_barren | is_dead_end | facts.has_run_away
+    return is_over & ~is_any(facts.finding, Finding.LOWER)

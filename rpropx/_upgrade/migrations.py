@@ -20,7 +20,8 @@ from collections.abc import Callable
 from typing import Any
 
 from rpropx._core.leaves import PyTree
-from rpropx._upgrade import misfit
+from rpropx._minimize.result import RunState
+from rpropx._upgrade import misfit, run_state
 from rpropx._upgrade.fit import fit
 
 Fields = dict[str, Any]
@@ -40,8 +41,10 @@ def kept(saved: Fields, like: Any, *names: str) -> dict[str, PyTree]:
     return fields
 
 
-# For each state class, the function for each earlier version. No layout has changed so far.
-MIGRATIONS: dict[type, dict[int, Migration]] = {}
+# For each state class, the function for each earlier version.
+MIGRATIONS: dict[type, dict[int, Migration]] = {
+    RunState: {1: run_state.from_1},
+}
 
 
 def current_version(cls: type) -> int:

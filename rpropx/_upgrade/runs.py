@@ -12,8 +12,8 @@ import numpy as np
 import optax
 
 from rpropx._classic.elementwise import RpropState
-from rpropx._core.leaves import PyTree, dtype_of, trainable_zeros, widen
-from rpropx._minimize.result import RunState
+from rpropx._core.leaves import PyTree, dtype_of
+from rpropx._minimize.result import RunState, fresh_state
 from rpropx._upgrade import misfit
 from rpropx._upgrade.arrays import placed
 from rpropx._upgrade.fit import Fit
@@ -35,13 +35,7 @@ def upgraded_run(saved: PyTree, opt_state: PyTree, upgraded: Fit) -> RunState:
     guides = [node for node in _nodes(opt_state) if _is_shaped_like(node, fields["current"])]
     with misfit.inside(saved, "current"):
         params = _zeros_like(fields["current"], guides, has_containers=hasattr(saved, "_fields"))
-    return upgraded(fields | {"opt_state": opt_state}, _fresh_run(opt_state, params))
-
-
-def _fresh_run(opt_state: PyTree, params: PyTree) -> RunState:
-    """A `RunState` as at the start of a run. It has to follow any change of that class."""
-    reach = jax.tree.map(widen, trainable_zeros(params))
-    return RunState(opt_state=opt_state, current=params, best=params, reach=reach)
+    return upgraded(fields | {"opt_state": opt_state}, fresh_state(opt_state, params))
 
 
 def _nodes(tree: PyTree) -> Iterator[PyTree]:

@@ -1,0 +1,87 @@
+"""A check from its first probe to its finding."""
+
+import functools
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rpropx._minimize.check import directions, line, newton, noise, plateau
+from rpropx._minimize.check.state import Check, Sample, Site, Stage, blank, either
+from rpropx._minimize.findings import Finding, first_that_holds
+
+# A fall of so many times the noise is real progress. A kink can yield smaller ones without end.
+_CLEAR_FALL = 64
+# Where no parabola fits, the slope itself may promise only so many times the noise.
+_MOST_DOUBT = 4
+_ABSORB = {
+    Stage.NOISE: noise.absorb,
+    Stage.LINE: line.absorb,
+    Stage.MIRROR: line.absorb_mirror,
+    Stage.PLATEAU: plateau.absorb,
+    Stage.NEWTON: newton.absorb,
+}
+
+
+def start(site: Site) -> Check:
+    return noise.start(site, blank(site.x))
+
+
+def advance(site: Site, check: Check, sample: Sample, *, budget: Array, is_last: Array) -> Check:
+    """Learn from the last probe, and name the next one or reach `Stage.DONE`.
+
+    Args:
+        budget: About the most directions that a problem with many parameters may take.
+        is_last: Whether the run ends anyway, so that a lower point is of no use.
+    """
+    saw_plateau_stage = check.stage == int(Stage.PLATEAU)
+    check = check._replace(probes=check.probes + 1, is_candidate=jnp.zeros((), bool))
+    branches = [functools.partial(_ABSORB[stage], site) for stage in sorted(_ABSORB)]
+    check = lax.switch(check.stage, branches, check, sample)
+    lowest = jnp.minimum(check.lowest_change, jnp.where(check.is_candidate, sample.change, 0))
+    check = check._replace(lowest_change=lowest)
+
+    chosen = _chosen(site, check, budget, only_newton=saw_plateau_stage)
+    check = either(check.stage == int(Stage.CHOOSE), chosen, check)
+    is_beyond_noise = check.promises_a_fall & (check.model.gain > check.noise.ceiling)
+    is_beyond_noise &= not site.has_bounds  # A face may stand in the way.
+    gives_up = is_last & (check.signs.fell | is_beyond_noise)
+    # The probes need room above the noise, which a loss near overflow does not have.
+    gives_up |= ~jnp.isfinite(check.noise.rise)
+    return either(gives_up, check.entering(Stage.DONE), check)
+
+
+def finding(site: Site, check: Check) -> Array:
+    """The `Finding` of a check that is done."""
+    signs = check.signs
+    is_smooth = ~signs.rough & jnp.isfinite(check.noise.rise) & jnp.isfinite(check.model.gain)
+    is_smooth &= check.doubt <= _MOST_DOUBT * check.noise.level
+    return first_that_holds(
+        (check.lowest_change < -_CLEAR_FALL * check.noise.level, Finding.LOWER),
+        (signs.non_finite, Finding.NON_FINITE),
+        (signs.fell, Finding.SLIGHTLY_LOWER),
+        (~is_smooth | check.promises_a_fall, Finding.ROUGH),
+        (signs.plateau | _is_all_flat(site, check), Finding.FLAT),
+        (signs.unfinished, Finding.UNFINISHED),
+        (signs.level, Finding.LEVEL_MINIMUM),
+        otherwise=Finding.MINIMUM,
+    )
+
+
+def _is_all_flat(site: Site, check: Check) -> Array:
+    """Whether the loss neither curves in any direction nor presses against a face."""
+    presses = ((site.grad != 0) & ~check.is_explored).any()
+    return (check.model.size == 0) & check.signs.level & ~presses
+
+
+def _chosen(site: Site, check: Check, budget: Array, *, only_newton: Array) -> Check:
+    """The next line if one is needed, or else the first of the closing probes."""
+    choice = directions.choose(site, check, budget)
+    has_line = choice.is_needed & ~check.signs.rough & ~only_newton
+    closing = check._replace(signs=either(only_newton, check.signs, choice.check.signs))
+    may_pass = ~check.signs.rough & ~check.signs.fell & ~_is_all_flat(site, check) & ~only_newton
+    looks_far = may_pass & plateau.is_suspected(site, check)
+    return either(
+        has_line,
+        line.start(site, choice.check, choice.direction, choice.length),
+        either(looks_far, plateau.start(site, closing), newton.start(site, closing)),
+    )

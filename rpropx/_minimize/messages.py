@@ -1,0 +1,61 @@
+"""The outcome of a run in words, with what to try next."""
+
+from rpropx._minimize.findings import Finding, Status
+
+_MEETS_GTOL = "Converged: the projected gradient is within `gtol`."
+_MISSES_GTOL = (
+    "At a local minimum, but the noise of the loss keeps the gradient above `gtol`. Raise `gtol`, "
+    "or leave it out."
+)
+_LEVEL = "The loss stays level along some direction, so other parameters fit as well as these."
+_EMPTY_BOX = (
+    "No point lies inside `bounds`: a lower bound exceeds its upper one, or one is NaN. The bounds "
+    "of the optimizer count too."
+)
+_ROUGH = (
+    "No minimum could be confirmed, because the loss is not smooth here. Smooth any kink or jump, "
+    "tighten the tolerance of any solver inside it, and check any custom gradient."
+)
+_CAUSES = {
+    Finding.FLAT: (
+        "The loss is flat here, in some parameters or in all: it has saturated or underflowed, or "
+        "it ignores them. Start nearer to the answer, or limit them with `bounds`."
+    ),
+    Finding.UNFINISHED: (
+        "No minimum could be confirmed, because the loss is too ill-conditioned for its many "
+        "parameters. Standardize the data, or add a penalty."
+    ),
+    Finding.HELD: (
+        "The loss still falls along parameters that the optimizer does not move. If they are "
+        "frozen on purpose, pass them in `args`, or give them equal lower and upper `bounds`. If "
+        "they are clipped, use `bounds` for that. If they start on a saddle, start elsewhere."
+    ),
+}
+# A minimum whose loss has fewer than four reliable digits is worth a warning. One that has none is
+# an exact fit.
+_BLURRED, _EXACT = 1e-4, 1e-1
+
+
+def message(status: Status, finding: Finding, *, value: float, noise: float, bits: int) -> str:
+    """`noise` is that of the loss `value`, and `bits` the width of the narrowest dtype."""
+    is_minimum = finding in (Finding.MINIMUM, Finding.LEVEL_MINIMUM)
+    if finding == Finding.EMPTY_BOX:
+        return _EMPTY_BOX
+    if status == Status.CONVERGED and not is_minimum:
+        return _MEETS_GTOL
+    if status not in (Status.CONVERGED, Status.NO_PROGRESS):
+        return status.message
+
+    if is_minimum:
+        sentences = [status.message if status == Status.CONVERGED else _MISSES_GTOL]
+    else:
+        sentences = [status.message, _CAUSES.get(finding, _ROUGH)]
+    is_blurred = is_minimum and _BLURRED * abs(value) < noise < _EXACT * abs(value)
+    if is_blurred:
+        sentences.append(f"Noise blurs the loss by {noise / abs(value):.0e} of its value.")
+    if finding == Finding.LEVEL_MINIMUM:
+        sentences.append(_LEVEL)
+    is_sharp = status == Status.CONVERGED and finding == Finding.MINIMUM and not is_blurred
+    if bits < 64 and not is_sharp and finding != Finding.HELD:
+        sentences.append(f"The {bits}-bit precision may be the limit: try float64.")
+    return " ".join(sentences)

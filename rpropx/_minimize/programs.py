@@ -1,0 +1,111 @@
+"""The compiled programs of `minimize`: found again for an equal call, and freed with their `fun`.
+
+`jax.jit` keeps its static arguments alive. So no function or object is passed to it as one. Each
+`Program` has jitted functions of its own, which borrow the static half of a call while they are
+traced. All that JAX has cached for them goes when the `Program` goes.
+"""
+
+import collections
+import contextlib
+import contextvars
+import functools
+import weakref
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+
+from rpropx._core.leaves import PyTree
+from rpropx._minimize import loop, opening
+from rpropx._minimize.call import Call
+from rpropx._minimize.fingerprint import Fingerprint, fingerprint
+from rpropx._minimize.problem import Problem
+from rpropx._minimize.result import RunState
+from rpropx._minimize.run import Limits, Run
+from rpropx._minimize.static import Static, combine, partition
+
+# A function that lives on may be called with ever new settings. Only the latest programs are kept.
+_MOST_PROGRAMS = 32
+_STATIC: contextvars.ContextVar[Static] = contextvars.ContextVar("static")
+
+
+class Program:
+    """The jitted functions for all calls that differ only in their arrays and floats."""
+
+    def __init__(self) -> None:
+        @jax.jit
+        def value_and_grad(traced: list[Any], params: PyTree) -> Any:
+            call = combine(traced, _STATIC.get())
+            return jax.value_and_grad(call.loss, has_aux=True)(params)
+
+        def problem(traced: list[Any], params: PyTree) -> Problem:
+            call = combine(traced, _STATIC.get())
+            return Problem.of(call, functools.partial(value_and_grad, traced), params)
+
+        def start(traced: list[Any], x0: PyTree, state: RunState | None, rows: int | None) -> Run:
+            return opening.start(problem(traced, x0), x0, state, history_rows=rows)
+
+        def advance(traced: list[Any], run: Run, limits: Limits, until: Any) -> Run:
+            return loop.advance(problem(traced, run.best.params), run, limits, until=until)
+
+        self.start = jax.jit(start, static_argnames="rows")
+        self.advance = jax.jit(advance)
+
+
+class Bound(NamedTuple):
+    """A `Program`, with the arrays of one call."""
+
+    program: Program
+    traced: list[Any]
+
+    def start(self, x0: PyTree, state: RunState | None, *, history_rows: int | None) -> Run:
+        return self.program.start(self.traced, x0, state, rows=history_rows)
+
+    def advance(self, run: Run, limits: Limits, *, until: Any) -> Run:
+        return self.program.advance(self.traced, run, limits, until)
+
+
+class _Entry(NamedTuple):
+    """A cached program. `references` drop it when they die, or keep alive what cannot tell."""
+
+    program: Program
+    references: list[Any]
+
+
+_CACHE: collections.OrderedDict[bytes, _Entry] = collections.OrderedDict()
+
+
+@contextlib.contextmanager
+def program_for(call: Call) -> Iterator[Bound]:
+    """The program for `call`. It may be used only inside the `with` block."""
+    traced, static = partition(call)
+    key = fingerprint(static)
+    entry = _CACHE.pop(key.digest, None)
+    program = Program() if entry is None else entry.program
+    token = _STATIC.set(static)
+    try:
+        yield Bound(program, traced)
+    finally:
+        _STATIC.reset(token)
+        if entry is None:
+            # Tracing may have changed what `fun` sees, if it counts its calls or caches a value.
+            key = fingerprint(static)
+            entry = _Entry(program, _references(key, call.fun))
+        _CACHE[key.digest] = entry
+        if len(_CACHE) > _MOST_PROGRAMS:
+            _CACHE.popitem(last=False)
+
+
+def _references(key: Fingerprint, fun: Any) -> list[Any]:
+    digest = key.digest
+
+    def reference(obj: Any) -> Any:
+        if not type(obj).__weakrefoffset__:
+            return obj
+        return weakref.ref(obj, functools.partial(_CACHE.pop, digest))
+
+    # A method is made anew at each access, so its program lives as long as its object. The program
+    # of a pytree, such as an Equinox module, also serves other instances, and so outlives this one.
+    owner = getattr(fun, "__self__", fun)
+    is_owner = jax.tree_util.all_leaves([owner]) and type(owner).__weakrefoffset__
+    return [reference(obj) for obj in (*key.identities, *([owner] if is_owner else []))]

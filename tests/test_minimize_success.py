@@ -1,0 +1,288 @@
+"""`success` on the losses that have fooled it, and the prompt stop on those that deserve it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import rosenbrock, slow
+
+import rpropx
+from rpropx import Status, minimize
+
+QUICK_COMPILE = True
+CLASSIC = rpropx.irprop_plus()
+DEFAULT_AND_CLASSIC = [
+    pytest.param(None, id="default", marks=slow),
+    pytest.param(CLASSIC, id="irprop_plus"),
+]
+BOTH_WIDTHS = [pytest.param(False, id="float32"), pytest.param(True, id="float64", marks=slow)]
+
+# For each loss of two coordinates: the loss, the start, and the least loss if there is a minimum.
+MINIMA = {
+    "saddle": (lambda x, y: x**2 + (y**2 - 1) ** 2, (0, 0), 0),
+    "maximum": (lambda x, y: jnp.cos(x) + jnp.cos(y), (0, 0), -2),
+    "zero factorization": (lambda x, y: (x * y - 3) ** 2, (0, 0), 0),
+    "saddle off the axes": (lambda x, y: y**2 + x * y + x**4 / 8, (0, 0), -1 / 8),
+    "inflection": (lambda x, y: x**3 + x**4 + y**2, (0, 0), -27 / 256),
+    "start at the minimum": (lambda x, y: x**2 + y**4, (0, 0), 0),
+    "only the sum matters": (lambda x, y: (x + y - 1.7) ** 2 + 1, (0.3, 5), 1),
+    "only the product matters": (lambda x, y: (x * y - 1.7) ** 2 + 1, (0.3, 2), 1),
+    "a circle of minima": (lambda x, y: (x**2 + y**2 - 1.7) ** 2, (0.3, 2), 0),
+    "an unused parameter": (lambda x, y: (x - 1.7) ** 2, (0.3, 2), 0),
+    "raw units": (lambda x, y: (x / 3e9 - 1) ** 2 + (y / 2e-9 - 1) ** 2 + 1, (0, 1), 1),
+    "cancellation": (lambda x, y: (1e4 + (x - 1.3) ** 2 + (y - x) ** 2) - 1e4, (0, 0), 0),
+}
+NO_MINIMA = {
+    "straight valley": (lambda x, y: (x - y) ** 2 + x + y, (0, 0), None),
+    "curved valley": (lambda x, y: (y - x**2) ** 2 - x, (0, 0), None),
+    "hyperbola": (lambda x, y: x * y, (0, 0), None),
+    "monkey saddle": (lambda x, y: x**3 - 3 * x * y**2, (0, 0), None),
+    "kinked valley": (lambda x, y: 10 * jnp.abs(x - y) + (x + y) / 100, (1, 0), None),
+    "a jump": (lambda x, y: jnp.where(x > 0.3, x**2, 10) + y**2, (1, 1), None),
+}
+FLAT = {
+    "underflow": (lambda x, y: -jnp.exp(-((x - 40) ** 2) - (y - 40) ** 2), (0, 0), None),
+    "constant": (lambda x, y: 0 * x + 3, (1, 1), None),
+    "saturated in one": (lambda x, y: (x - 1) ** 2 + 1 - jnp.tanh(y), (0, 30), None),
+}
+SURFACES = MINIMA | NO_MINIMA | FLAT
+
+
+def any_surface(point, number):
+    """One program serves all of `SURFACES`."""
+    return jax.lax.switch(number, [surface for surface, _, _ in SURFACES.values()], *point)
+
+
+def on_surface(name, **options):
+    number = np.int32(list(SURFACES).index(name))
+    return minimize(any_surface, np.array(SURFACES[name][1]), args=(number,), **options)
+
+
+@pytest.fixture(params=BOTH_WIDTHS)
+def any_width(request, configure):
+    configure(jax_enable_x64=request.param)
+
+
+@pytest.mark.parametrize("name", MINIMA)
+@pytest.mark.parametrize("optimizer", DEFAULT_AND_CLASSIC)
+def test_reaches_a_minimum_and_says_so(name, optimizer, any_width):
+    result = on_surface(name, optimizer=optimizer)
+    assert result.success and result.status == Status.CONVERGED, result
+    np.testing.assert_allclose(result.value, MINIMA[name][2], atol=1e-5)
+    assert result.steps < 500
+
+
+@pytest.mark.parametrize("name", NO_MINIMA)
+@pytest.mark.parametrize("optimizer", DEFAULT_AND_CLASSIC)
+def test_no_success_without_a_minimum(name, optimizer, any_width):
+    for max_steps in (0, 3, 30, 10_000):
+        result = on_surface(name, optimizer=optimizer, max_steps=max_steps)
+        assert not result.success, result
+        assert ("float64" in result.message) <= (result.value.dtype == "float32")
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_a_flat_loss_is_called_flat(name, any_width):
+    result = on_surface(name, optimizer=CLASSIC)
+    assert not result.success and "flat" in result.message and result.steps < 200, result
+
+
+def test_what_the_data_do_not_identify_is_named_and_left_alone():
+    result = on_surface("an unused parameter", optimizer=CLASSIC)
+    assert result.params[1] == 2 and "other parameters fit as well" in result.message
+
+
+@slow
+@pytest.mark.parametrize("name", ["saddle", "maximum", "zero factorization"])
+def test_an_optimizer_that_never_leaves_a_saddle_gets_no_success(name):
+    result = on_surface(name, optimizer=optax.adam(0.1))
+    assert not result.success and "saddle" in result.message
+
+
+def squares(w, columns, y):
+    return (((columns * w).sum(axis=1) - y) ** 2).mean()
+
+
+def least_squares(columns, y):
+    centred = np.column_stack([columns[:, 0], columns[:, 1:] - columns[:, 1:].mean(axis=0)])
+    basis = np.linalg.qr(centred / np.abs(centred).max(axis=0))[0]
+    return ((y - basis @ (basis.T @ y)) ** 2).mean()
+
+
+def trends():
+    noise = np.random.default_rng(0).standard_normal(35)
+    years, seconds = np.arange(1990.0, 2025), 1.7e9 + 86_400 * np.arange(35.0)
+    curve = 3 + 0.5 * (years - 2000) + 0.05 * (years - 2000) ** 2 + noise
+    return {
+        "a line in years": (np.vander(years, 2, True), 0.5 * (years - 2000) + noise),
+        "a line in Unix time": (np.vander(seconds, 2, True), np.arange(35.0) + noise),
+        "a parabola in years": (np.vander(years, 3, True), curve),
+    }
+
+
+@slow
+@pytest.mark.parametrize("name", trends())
+@pytest.mark.parametrize(
+    "optimizer", [None, CLASSIC, optax.adam(0.01)], ids=["default", "irprop_plus", "adam"]
+)
+def test_no_success_on_the_wall_of_a_valley(name, optimizer, any_width):
+    columns, y = trends()[name]
+    for max_steps in (*range(6, 15), 100, 10_000):
+        options = dict(args=(columns, y), optimizer=optimizer, max_steps=max_steps)
+        result = minimize(squares, np.zeros(columns.shape[1]), **options)
+        excess = squares(np.float64(result.params), columns, y) / least_squares(columns, y) - 1
+        assert not result.success or excess < 0.05, result
+    assert result.success or optimizer is not None
+
+
+@slow
+@pytest.mark.parametrize("size", [100, 5000])
+def test_a_valley_and_a_saddle_show_among_many_parameters(size):
+    columns, y = trends()["a line in years"]
+
+    def loss(p, saddle):
+        rest = ((p[4:] - jnp.linspace(1, 2, size - 4)) ** 2).mean()
+        return (
+            squares(p[:2], columns, y)
+            + (p[2] * p[3] - saddle) ** 2
+            + p[2] ** 2 / 9
+            + p[3] ** 2 / 9
+            + rest
+        )
+
+    for saddle, least in [(0.0, 0), (1.0, 17 / 81)]:
+        for max_steps in (30, 60, 100, 200, 10_000):
+            result = minimize(loss, jnp.zeros(size), args=(saddle,), max_steps=max_steps)
+            assert not result.success or result.value < least_squares(columns, y) + least + 1e-2
+        assert result.success
+
+
+@slow
+def test_an_all_zero_factorization_is_solved():
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((20, 2)) @ rng.standard_normal((2, 15))
+    matrix += 0.1 * rng.standard_normal(matrix.shape)
+    result = minimize(
+        lambda p: ((p[0] @ p[1] - matrix) ** 2).sum(), (jnp.zeros((20, 2)), jnp.zeros((2, 15)))
+    )
+    assert result.success
+    np.testing.assert_allclose(result.value, (np.linalg.svd(matrix)[1][2:] ** 2).sum(), rtol=1e-4)
+
+
+@slow
+def test_the_check_is_a_small_share_of_a_large_run():
+    size = 200_000
+    weights, centre = jnp.logspace(-2, 2, size), jnp.sin(jnp.arange(size) + 0.5)
+
+    def loss(x, weights, centre):
+        return (weights * jnp.log(jnp.cosh(x - centre))).mean() + (x**2).mean() / 100
+
+    result = minimize(loss, jnp.zeros(size), args=(weights, centre), optimizer=CLASSIC)
+    assert result.success and result.evaluations - result.steps < 30
+
+
+@slow
+def test_a_nan_gradient_is_seen_in_arrays_of_any_size():
+    def solve(x0):
+        return minimize(lambda x: jnp.linalg.norm(x) + ((x - 3) ** 2).sum(), x0, optimizer=CLASSIC)
+
+    for result in (solve(jnp.zeros(4096)), jax.vmap(solve)(jnp.zeros((2000, 5)))):
+        assert (result.status == Status.NON_FINITE).all() and not result.success.any()
+
+
+@slow
+@pytest.mark.parametrize("optimizer", [None, CLASSIC], ids=["default", "irprop_plus"])
+@pytest.mark.parametrize(
+    ("loss", "least"),
+    [
+        (lambda p: jnp.sqrt(p[0]) + (p[1] - 2) ** 2, [0, 2]),
+        (lambda p: p[0] - 1e-6 * jnp.log(p[0]) + 1e-6 * (p[1] - 2) ** 2, [1e-6, 2]),
+    ],
+    ids=["root", "barrier"],
+)
+def test_an_infinite_slope_at_a_bound(loss, least, optimizer):
+    result = minimize(loss, jnp.ones(2), bounds=(0, None), optimizer=optimizer)
+    assert result.success
+    np.testing.assert_allclose(result.params, least, rtol=1e-2)
+
+
+BOXED = rpropx.irprop_plus(bounds=(0.1, None))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "bounds"),
+    [
+        pytest.param(BOXED, None, marks=slow),
+        pytest.param(BOXED, (None, 9), marks=slow),
+        (optax.chain(optax.clip(1.0), BOXED), (None, 9)),
+        pytest.param(optax.flatten(BOXED), (None, 9), marks=slow),
+        pytest.param(optax.partition({0: BOXED, 1: CLASSIC}, [0, 1]), (None, 9), marks=slow),
+    ],
+)
+def test_the_boxes_of_minimize_and_of_the_optimizer_intersect(optimizer, bounds):
+    result = minimize(lambda p: p[0] + (p[1] - 12) ** 2, [5, 5], optimizer=optimizer, bounds=bounds)
+    assert result.success and result.params[0] == np.float32(0.1)
+    np.testing.assert_allclose(result.params[1], 9 if bounds else 12, rtol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("optimizer", "held_at"),
+    [
+        (optax.selective_transform(CLASSIC, freeze_mask=[False, True]), 5),
+        (optax.chain(optax.adam(0.2), optax.keep_params_nonnegative()), 0),
+    ],
+    ids=["frozen", "clipped"],
+)
+def test_what_the_optimizer_holds_is_not_moved(optimizer, held_at):
+    result = minimize(lambda p: (p[0] - 1) ** 2 + (p[1] + 1) ** 2, [5, 5], optimizer=optimizer)
+    assert not result.success and "frozen" in result.message and result.params[1] == held_at
+    np.testing.assert_allclose(result.params[0], 1, atol=1e-2)
+    assert result.steps < 200
+
+
+@slow
+@pytest.mark.parametrize("optimizer", [CLASSIC, optax.lbfgs()], ids=["irprop_plus", "lbfgs"])
+def test_every_evaluation_is_counted(optimizer):
+    calls = []
+
+    def loss(x):
+        jax.debug.callback(calls.append, x)
+        return rosenbrock(x) / 100 + (x**2).sum()
+
+    result = minimize(loss, jnp.ones(2), optimizer=optimizer)
+    jax.effects_barrier()
+    assert result.success and result.evaluations == len(calls) > result.steps + 1
+
+
+@slow
+def test_an_adaptive_solver_is_noise_and_no_failure(x64):
+    import diffrax
+
+    times = jnp.linspace(0, 10, 30)
+
+    def solve(rates, rtol):
+        def field(t, y, _):
+            a, b, c, d = rates
+            return jnp.array([a * y[0] - b * y[0] * y[1], d * y[0] * y[1] - c * y[1]])
+
+        options = dict(
+            saveat=diffrax.SaveAt(ts=times),
+            stepsize_controller=diffrax.PIDController(rtol, rtol / 100),
+            throw=False,
+        )
+        term, y0 = diffrax.ODETerm(field), jnp.array([10.0, 5.0])
+        return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 10, 0.1, y0, **options).ys
+
+    def loss(rates, data, rtol):
+        return ((solve(rates, rtol) - data) ** 2).mean()
+
+    truth = jnp.array([1.1, 0.4, 0.4, 0.1])
+    exact = solve(truth, jnp.array(1e-10))
+    for noise in (0, 0.1):
+        data = exact + noise * np.random.default_rng(0).standard_normal(exact.shape)
+        for rtol in (1e-4, 1e-5, 1e-6):
+            result = minimize(loss, truth * np.array([0.9, 1.1, 1.1, 0.9]), args=(data, rtol))
+            assert result.success and result.steps <= 150 and "float64" not in result.message
+            np.testing.assert_allclose(result.params, truth, rtol=0.03)
