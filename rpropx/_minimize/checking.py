@@ -18,9 +18,9 @@ from rpropx._minimize.problem import Problem
 from rpropx._minimize.result import Moved
 from rpropx._minimize.run import Limits, Phase, Run
 
-# With many parameters, a check may take half as many directions as the run has taken steps. One
+# With many parameters, a check may take as many directions as the run has taken steps. One
 # that could not finish gets twice as many the next time.
-_LEAST_BUDGET = 64
+_LEAST_BUDGET = 128
 # A run that has carried its parameters off may meet noise that hides any slope. So there it gets no
 # `success` if the noise exceeds this share of the loss, both at the start and now.
 _DEAFENING, _CARRIED_OFF = 1e-3, 2
@@ -35,7 +35,7 @@ def absorb(problem: Problem, run: Run, site: Site, point: Point, limits: Limits)
     """`run` after a probe. If that was the last one, it has the finding and any lower point."""
     tally = run.tally
     earlier = jnp.where(tally.is_unfinished, 2 * tally.probes, 0)
-    budget = jnp.maximum(jnp.maximum(tally.steps // 2, earlier), _LEAST_BUDGET)
+    budget = jnp.maximum(jnp.maximum(tally.steps, earlier), _LEAST_BUDGET)
     is_last = run.is_in(Phase.LAST_PROBE)
     check = stages.advance(site, run.check, sample_of(site, point), budget=budget, is_last=is_last)
     is_lowest = check.is_candidate & is_better(point, run.lowest, limits)

@@ -20,13 +20,15 @@ _FIRST_LENGTH = 4.0
 # Conjugate gradients end once the residual promises this share of the noise, by bytes per number.
 # A valley could still hide only if it is softer than the rest by more than the inverse.
 _LAST_SHARE = {4: 1e-6, 8: 1e-10}
+# Once directions are being forgotten, that takes long. After one part of the budget, these will do.
+_LATE_SHARE, _PARTS_OF_BUDGET = {4: 1e-4, 8: 1e-6}, 4
 # This share is enough if the budget is spent, or if it is a share of a fall that is to come anyway.
 _ROUGH_SHARE = 1e-4
 # The random residual starts near 1 in each coordinate. At this squared length, no direction is left
 # that it could have missed.
 _LAST_DECOY = 1e-2
 # Once directions are being forgotten, the random ones get this share of the budget.
-_DECOYS_PER_BUDGET = 1 / 8
+_DECOYS_PER_BUDGET = 1 / 16
 
 
 class Choice(NamedTuple):
@@ -72,15 +74,16 @@ def _by_coordinates(site: Site, check: Check) -> Choice:
 def _by_residuals(site: Site, check: Check, budget: Array) -> Choice:
     model, noise, units = check.model, check.noise, check.noise.units(site)
     is_pressed = faces(site, check).is_pressed
+    forgets = len(model.steps) < units.size
+    goal = _goal(check, is_late=(model.size >= budget // _PARTS_OF_BUDGET) & forgets)
     # A face that has blocked a coordinate lets it go only at the minimum of the others, and once.
     blocks = jnp.abs(check.blocked_side)
     is_free = check.is_explored | ~is_pressed & (blocks == 0)
-    is_free |= ~is_pressed & (blocks == 1) & (_promise(check, units, is_free) <= _goal(check))
-    forgets = len(model.steps) < units.size
+    is_free |= ~is_pressed & (blocks == 1) & (_promise(check, units, is_free) <= goal)
     is_complete = (model.size >= is_free.sum(dtype=jnp.int32)) & (not forgets)
 
     promise = _promise(check, units, is_free)
-    follows_gradient = (check.decoys == 0) & ~check.line.is_level & (promise > _goal(check))
+    follows_gradient = (check.decoys == 0) & ~check.line.is_level & (promise > goal)
     is_spent = (model.size >= budget) & forgets
     unfinished = follows_gradient & is_spent & (promise > _ROUGH_SHARE * noise.level)
     follows_gradient &= ~is_spent
@@ -120,7 +123,8 @@ def _promise(check: Check, units: Array, is_free: Array) -> Array:
     return (_slopes(check, units, is_free) ** 2).sum() / 2 * check.noise.rise
 
 
-def _goal(check: Check) -> Array:
+def _goal(check: Check, *, is_late: Array) -> Array:
     """The promise at which conjugate gradients end."""
-    last = _LAST_SHARE[check.probe.dtype.itemsize] * check.noise.level
+    width, level = check.probe.dtype.itemsize, check.noise.level
+    last = jnp.where(is_late, _LATE_SHARE[width] * level, _LAST_SHARE[width] * level)
     return jnp.where(check.promises_a_fall, _ROUGH_SHARE * check.model.gain, last)

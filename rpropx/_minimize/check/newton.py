@@ -29,7 +29,10 @@ def absorb(site: Site, check: Check, sample: Sample) -> Check:
     is_contradicted = sample.change > -_SMALL_SHARE * check.model.gain
     disagree = (check.tries == 0) & is_confirmed & is_contradicted
     noise = with_irregularity(check.noise, jnp.where(disagree, sample.misfit, 0))
+    had_promised = check.promises_a_fall
     check = check._replace(noise=noise)
+    # Conjugate gradients stop early for a promised fall. If that was noise, they have to go on.
+    resumes = had_promised & ~check.promises_a_fall & (not site.is_small)
 
     fell = sample.change < jnp.where(check.promises_a_fall, -noise.level, -4 * noise.level)
     check = check.noting(fell=fell)._replace(is_candidate=sample.is_usable, tries=check.tries + 1)
@@ -38,7 +41,8 @@ def absorb(site: Site, check: Check, sample: Sample) -> Check:
     check = check._replace(signs=check.signs.adding(non_finite=failed))
 
     shorter = check._replace(probe=_SHORTENING * check.probe)
-    ended = either(is_over, check.entering(Stage.DONE), shorter)
+    then = jnp.where(resumes & ~fell, int(Stage.CHOOSE), int(Stage.DONE))
+    ended = either(is_over, check.entering(then), shorter)
     if not site.has_bounds:
         return ended
     # A step that a face has bent goes next as far as it can go straight. If the loss does not fall
