@@ -54,7 +54,7 @@ def goes_lower(evaluate, x, bounds, first_loss):
 
 
 def outcomes(loss, start, bounds):
-    """For each solver, whether it claims success and whether the judge goes lower; and our result."""
+    """Each solver's `success` and whether the judge goes lower, and the result of `minimize`."""
     evaluate = jax.jit(jax.value_and_grad(loss))
     start, first_loss = np.asarray(start), float(evaluate(start)[0])
     ours = rpropx.minimize(loss, start, bounds=bounds)

@@ -134,6 +134,18 @@ def test_fresh_closures_leave_nothing_behind():
 
 
 @slow
+def test_the_loss_and_the_optimizer_may_close_over_a_batch():
+    def solve(centre, rate):
+        options = dict(optimizer=optax.sgd(rate), history=True, max_steps=200)
+        return minimize(lambda x: (x - centre) ** 2, 0.0, **options)
+
+    centres = jnp.array([1.0, 2.0])
+    results = jax.vmap(solve)(centres, jnp.array([0.3, 0.4]))
+    assert results.success.all() and results.history.value.shape == (2, 201)
+    np.testing.assert_allclose(results.params, centres, rtol=1e-5)
+
+
+@slow
 def test_the_loss_is_compiled_in_one_place():
     text = jax.jit(lambda x: minimize(jax.scipy.special.erf, x).params).lower(1.0).as_text()
     assert text.count("call @value_and_grad") == 1

@@ -91,8 +91,10 @@ def minimize(
     with program_for(call) as program:
         run = program.start(params, state, history_rows=drive.BUFFER_ROWS if history else None)
         leaves = jax.tree.leaves((run.pending, run.status, program.traced, limits, state))
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-            return _result(drive.from_python(program, run, limits, tqdm=tqdm), variables)
+        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+        ended = None if is_traced else drive.from_python(program, run, limits, tqdm=tqdm)
+        if ended is not None:
+            return _result(ended, variables)
         if history:
             run = program.start(params, state, history_rows=limits.max_steps + 1)
         return _result(drive.while_traced(program, run, limits, tqdm=tqdm), variables)
@@ -120,7 +122,8 @@ def _variables(x0: PyTree, optimizer: Any, state: Any) -> Variables:
         return variables
     loose = variables_of(x0, packs=())
     if isinstance(state, RunState):
-        return variables if jax.tree.structure(state.current) != loose.structure else loose
+        was_loose = len(jax.tree.leaves(state.current)) == len(jax.tree.leaves(loose.pack(x0)))
+        return loose if was_loose else variables
     if is_bare:
         return variables
     try:

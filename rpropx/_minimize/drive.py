@@ -19,20 +19,25 @@ _TRACED_STRETCHES = 100  # A traced run cannot read the clock, so it reports onc
 _NO_END = np.iinfo(np.int32).max
 
 
-def from_python(program: Bound, run: Run, limits: Limits, *, tqdm: Any) -> Run:
+def from_python(program: Bound, run: Run, limits: Limits, *, tqdm: Any) -> Run | None:
     """Run to the end, with each stretch sized from the time that the one before it took.
+
+    The result is `None` if the run proves to be traced, as when its loss closes over a value under
+    `vmap`. Only an evaluation shows that.
 
     Args:
         tqdm: The class of the progress bar, or `None` for no bar.
     """
+    started = time.perf_counter()
+    run = program.advance(run, limits, until=1)
+    if isinstance(run.status, jax.core.Tracer):
+        return None
     bar = None if tqdm is None else progress.Bar(tqdm, limits.max_steps)
     log = None if run.history is None else history.Log()
     longest = _NO_END if log is None else BUFFER_ROWS - 1
-    evaluations, length, status = 0, 1, RUNNING
+    length = 1
     try:
-        while status == RUNNING:
-            started = time.perf_counter()
-            run = program.advance(run, limits, until=min(evaluations + length, _NO_END))
+        while True:
             status, evaluations = int(run.status), int(run.evaluations)  # This waits for the run.
             seconds = max(time.perf_counter() - started, _SHORTEST_SECONDS)
             length = min(max(1, int(length * _STRETCH_SECONDS / seconds)), longest)
@@ -40,6 +45,10 @@ def from_python(program: Bound, run: Run, limits: Limits, *, tqdm: Any) -> Run:
                 log.copy_from(run.history, int(run.steps))
             if bar is not None:
                 bar.show(run.steps, run.best.value)
+            if status != RUNNING:
+                break
+            started = time.perf_counter()
+            run = program.advance(run, limits, until=min(evaluations + length, _NO_END))
     finally:
         if bar is not None:
             bar.close()

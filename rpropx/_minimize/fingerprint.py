@@ -5,6 +5,7 @@ attribute. Here pickle walks through all of those, and its output goes straight 
 cannot change, or cannot be pickled, is known by its identity.
 """
 
+import dis
 import functools
 import hashlib
 import os
@@ -13,7 +14,7 @@ import site
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator
+import uuid
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,7 +45,10 @@ def fingerprint(tree: Any) -> Fingerprint:
     digest = hashlib.sha256()
     walker = _Walker(types.SimpleNamespace(write=digest.update), _PROTOCOL)
     walker.identities = []
-    walker.dump(tree)
+    try:
+        walker.dump(tree)
+    except RecursionError:  # What is too deep to compare is never taken to be the same.
+        digest.update(uuid.uuid4().bytes)
     return Fingerprint(digest.digest(), walker.identities)
 
 
@@ -91,19 +95,20 @@ def _read_by(function: Any) -> list[Any]:
             found.append(cell.cell_contents)
     if _is_installed(function.__globals__.get("__name__")):
         return found
-    names = list(_names(function.__code__))
-    found += [function.__globals__[name] for name in names if name in function.__globals__]
+    namespace, code = function.__globals__, function.__code__
+    found += [namespace[name] for name in _names(code, "LOAD_GLOBAL") if name in namespace]
+    names = _names(code, "LOAD_ATTR") + _names(code, "LOAD_METHOD")
     modules = [module for module in found if isinstance(module, types.ModuleType)]
     own = [vars(module) for module in modules if not _is_installed(module.__name__)]
     return found + [settings[name] for settings in own for name in names if name in settings]
 
 
-def _names(code: types.CodeType) -> Iterator[str]:
-    """The globals and attributes that `code` mentions, also in its inner functions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names(constant)
+@functools.lru_cache(maxsize=4096)
+def _names(code: types.CodeType, operation: str) -> list[str]:
+    """The names that `code` loads with `operation`, also in its inner functions."""
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == operation]
+    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
+    return own + [name for function in inner for name in _names(function, operation)]
 
 
 def _attributes(cls: type) -> list[Any]:

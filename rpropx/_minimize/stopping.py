@@ -105,7 +105,7 @@ def _can_be_checked(facts: Facts) -> Array:
 
 def _is_hopeless(facts: Facts) -> Array:
     """Whether more steps are of no use, after a check that found no minimum."""
-    is_barren = is_any(facts.finding, Finding.FLAT, Finding.HELD) & (facts.idle >= _SHORT_PATIENCE)
+    is_barren = is_any(facts.finding, Finding.FLAT, Finding.HELD) | facts.has_run_away
     is_dead_end = facts.is_stationary & ~is_any(facts.finding, Finding.SLIGHTLY_LOWER)
-    is_over = facts.is_stuck | is_barren | is_dead_end | facts.has_run_away
+    is_over = facts.is_stuck | is_dead_end | is_barren & (facts.idle >= _SHORT_PATIENCE)
     return is_over & ~is_any(facts.finding, Finding.LOWER)
