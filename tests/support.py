@@ -41,7 +41,7 @@ OPTIMIZERS = {
     "irprop_plus": variant(rpropx.irprop_plus, needs_value=True, local=True),
     "irprop_plus_full": variant(rpropx.irprop_plus_full, needs_value=True, local=False),
     "adpbp90a": variant(rpropx.adpbp90a, needs_value=True, local=True),
-    "adpbp90b": variant(rpropx.adpbp90b, needs_value=True, local=True, own_kernel=False),
+    "adpbp90b": variant(rpropx.adpbp90b, needs_value=True, local=False),
     "accelerated_rprop": variant(rpropx.accelerated_rprop, needs_value=True, local=False),
     "minibatch_rprop": variant(rpropx.minibatch_rprop, needs_value=False, local=False),
 }

@@ -60,17 +60,18 @@ def loops_that_read_a_float_scalar(compiled):
     return len(re.findall(rf"%fused\S* \(.*: f32\[\].*\) -> f32\[{SIZE}\]", compiled.as_text()))
 
 
-@pytest.mark.parametrize("name", ["irprop_plus_full", "adpbp90a", "adpbp90b"])
+@pytest.mark.parametrize("name", ["irprop_plus_full", "adpbp90a"])
 def test_after_saves_copies_and_temporary_memory(name):
     hinted, plain = compile_update(name), compile_without("after", name)
     assert array_copies(hinted) == 0 < array_copies(plain)
     assert temporary_bytes_per_parameter(hinted) + 2 < temporary_bytes_per_parameter(plain)
 
 
-def test_after_saves_minibatch_rprop_three_passes_over_its_state():
-    """It saves no memory here, because the end of a window needs temporary arrays in any case."""
-    assert array_copies(compile_update("minibatch_rprop")) == 0
-    assert array_copies(compile_without("after", "minibatch_rprop")) >= 3
+@pytest.mark.parametrize("name", ["adpbp90b", "minibatch_rprop"])
+def test_after_saves_three_passes_over_the_state(name):
+    """It saves no memory here, because a rise or the end of a window needs temporary arrays."""
+    assert array_copies(compile_update(name)) == 0
+    assert array_copies(compile_without("after", name)) >= 3
 
 
 @pytest.mark.parametrize("name", ["irprop_plus", "irprop_plus_full", "adpbp90a", "adpbp90b"])

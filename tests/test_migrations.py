@@ -13,7 +13,8 @@ from support import OPTIMIZERS, bowl, start
 
 import rpropx
 from rpropx._upgrade import misfit
-from rpropx._upgrade.migrations import MIGRATIONS, current_version, kept
+from rpropx._upgrade.fields import kept
+from rpropx._upgrade.migrations import MIGRATIONS, current_version
 
 QUICK_COMPILE = True
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support import KERNELS, NEED_VALUE, OPTIMIZERS, bowl, each, matrix, start, train
+from support import KERNELS, NEED_VALUE, bowl, each, matrix, start, train
 
 import rpropx
 
@@ -69,9 +69,7 @@ def test_map_params_finds_the_parameter_shaped_fields(make):
     assert state[0] == {"w": "found", "b": "found"}
 
 
-@each(
-    [name for name in OPTIMIZERS if name != "irprop_plus_full"], quick=()
-)  # It rejects each sync.
+@each(quick=())
 def test_lookahead(make):
     optimizer = optax.lookahead(rpropx.with_value(make(), bowl), 5, 0.5)
 

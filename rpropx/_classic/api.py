@@ -264,7 +264,8 @@ def irprop_plus_full(
 
     If the loss is above that of the last accepted point, the whole step is undone, coordinates
     that flipped shrink, and a new step follows. If that would repeat the rejected step, all shrink.
-    Keep it last in a chain: a rescaled undo is wrong.
+    A loss that the gradient keeps contradicting rejects a step only if the gradient agrees. Keep
+    it last in a chain, and pass `params` if anything else moves them.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.
@@ -368,7 +369,8 @@ def adpbp90b(
     """Adaptive backpropagation that undoes a bad step and waits. Needs `params` and `value=`.
 
     As `adpbp90a`, but if the loss exceeds the last accepted one by more than `tolerance`, the
-    update only undoes the last step. The call after that is always accepted.
+    update only undoes the last step. The call after that is always accepted. A loss that the
+    gradient keeps contradicting rejects a step only if the gradient agrees.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.

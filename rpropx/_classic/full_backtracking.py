@@ -11,9 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rpropx._classic.evidence import Suspicion, held_in_place, slope, was_displaced
+from rpropx._core.doubt import is_doubted, no_doubt
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.loss import Loss, no_value_yet, read_value
 from rpropx._core.packing import RESTED, STEPPED, Step, grad_signs_of, pack, step_sizes_of, unpack
+from rpropx._core.precision import widen
 from rpropx._core.recovery import Recovery, input_failed
 from rpropx._core.rule import Part, Rule
 from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs
@@ -23,6 +26,9 @@ from rpropx._core.xla import after, computed_once
 # A step of up to this many automatic floors counts as the shortest possible. The floor follows the
 # parameter, which has moved since the step size was set.
 _FLOOR_MARGIN = 2
+# A rejection shortens the step only in the coordinates that flipped, so the first few retries can
+# still cross hills. This many contradictions in a row are no evidence against the value yet.
+_HILLS = 5
 
 
 class FullBacktrackingState(NamedTuple):
@@ -34,15 +40,25 @@ class FullBacktrackingState(NamedTuple):
         offsets: The current point minus the last accepted one.
         undos: The part of the last update that took a step back. Holding it lets XLA overwrite
             `offsets` in place.
+        prev_params: The parameters of the last call, which show whether the caller has moved them.
         accepted_value: The loss at the last accepted point.
         undid: Whether the last update took the step before it back.
+        saw_params: Whether the last call had `params`, so that `prev_params` holds them.
+        streak: The contradictions in a row that have been put down to hills.
+        doubt: The evidence that `value` is not the loss of the gradient.
+        version: The number of this layout, for `rpropx.upgrade`.
     """
 
     packed: PyTree
     offsets: PyTree
     undos: PyTree
+    prev_params: PyTree
     accepted_value: Array
     undid: Array
+    saw_params: Array
+    streak: Array
+    doubt: Array
+    version: Array
 
     @property
     def step_sizes(self) -> PyTree:
@@ -67,11 +83,33 @@ class _Verdict(NamedTuple):
     would_repeat: Array
 
 
+class _Rise(NamedTuple):
+    """What the coordinates say about a rise of the loss. Without a rise, all of it is false.
+
+    Attributes:
+        displaced: Whether the caller moved the parameters, so that the step is not to blame.
+        contradicted: Whether the gradient still points onwards.
+        shortest: Whether the step was the shortest possible, so that the loss itself has changed.
+        would_repeat: Whether the step after a rejection would lead to the same point again.
+    """
+
+    displaced: Array
+    contradicted: Array
+    shortest: Array
+    would_repeat: Array
+
+
 class _Memory(NamedTuple):
     """One part's share of the state. Its `offset` is the step that is being judged."""
 
     packed: Array
     offset: Array
+    undo: Array
+    prev_param: Array
+
+    @property
+    def move(self) -> Array:
+        return self.undo + self.offset
 
 
 class _Outcome(NamedTuple):
@@ -80,6 +118,7 @@ class _Outcome(NamedTuple):
     undo: Array
     step: Array
     packed: Array
+    prev_param: Array
 
 
 @jax.tree_util.register_dataclass
@@ -102,8 +141,13 @@ class FullBacktracking(Rule):
             packed=layout.join(pack(Step.at_rest(size)) for size in sizes),
             offsets=layout.join(map(jnp.zeros_like, sizes)),
             undos=layout.join(map(jnp.zeros_like, sizes)),
+            prev_params=layout.join(map(jnp.zeros_like, sizes)),
             accepted_value=no_value_yet(),
             undid=jnp.zeros((), bool),
+            saw_params=jnp.zeros((), bool),
+            streak=jnp.zeros((), jnp.int32),
+            doubt=no_doubt(),
+            version=jnp.array(2, jnp.int32),
         )
 
     def layout(self, state: FullBacktrackingState) -> Layout:
@@ -113,60 +157,105 @@ class FullBacktracking(Rule):
         self, layout: Layout, parts: list[Part], state: FullBacktrackingState, value: Any
     ) -> tuple[list[Array], FullBacktrackingState]:
         loss = read_value(value, state.accepted_value)
-        memories = layout.split_fields(_Memory(packed=state.packed, offset=state.offsets))
-        verdict = self._judge(loss, state.accepted_value, parts, memories)
+        memories = layout.split_fields(
+            _Memory(
+                packed=state.packed,
+                offset=state.offsets,
+                undo=state.undos,
+                prev_param=state.prev_params,
+            )
+        )
+        verdict, state = self._judge(loss, state, parts, memories)
+        holds = held_in_place(
+            parts,
+            starts=[memory.prev_param for memory in memories],
+            moves=lambda: [memory.move for memory in memories],
+            known=state.saw_params,
+        )
 
         flags = computed_once(verdict)
         step = functools.partial(_step, adapt=self.adaptation, grad_threshold=self.grad_threshold)
-        outcomes = [step(part, memory, flags) for part, memory in zip(parts, memories)]
+        outcomes = [
+            step(part, memory, held, flags) for part, memory, held in zip(parts, memories, holds)
+        ]
 
         # A failed loss is remembered as the largest number, so the point after it is accepted.
         keep_value = verdict.rejected & ~loss.failed
-        return [outcome.undo + outcome.step for outcome in outcomes], FullBacktrackingState(
+        # A move overwrites the parameters, which have to be remembered first.
+        moves = [after(outcome.undo + outcome.step, outcome.prev_param) for outcome in outcomes]
+        return moves, state._replace(
             packed=layout.join(outcome.packed for outcome in outcomes),
             offsets=layout.join(outcome.step for outcome in outcomes),
             undos=layout.join(outcome.undo for outcome in outcomes),
+            prev_params=layout.join(outcome.prev_param for outcome in outcomes),
             accepted_value=jnp.where(keep_value, state.accepted_value, loss.value),
             undid=verdict.rejected | loss.failed,
+            saw_params=jnp.array(all(part.param is not None for part in parts)),
         )
 
     def _judge(
-        self, loss: Loss, accepted_value: Array, parts: list[Part], memories: list[_Memory]
-    ) -> _Verdict:
+        self, loss: Loss, state: FullBacktrackingState, parts: list[Part], memories: list[_Memory]
+    ) -> tuple[_Verdict, FullBacktrackingState]:
+        """The verdict, and `state` with the evidence against the value brought up to date."""
         # 1. Reject the point if its loss is above the accepted one. A tie is accepted.
-        worse = loss.value > accepted_value
+        worse, fell = loss.value > state.accepted_value, loss.value < state.accepted_value
+        rose = worse & ~loss.failed
 
-        # 2. Make sure that a rejection does not stall the run.
-        def guard_against_stalls() -> tuple[Array, Array]:
-            repeats = functools.partial(
-                _would_repeat, adapt=self.adaptation, grad_threshold=self.grad_threshold
-            )
-            would_repeat = all_of(map(repeats, parts, memories))
-            # If even the shortest possible step is worse, the loss itself has changed.
-            offsets = [memory.offset for memory in memories]
-            moved = ~all_of(offset == 0 for offset in offsets)
-            loss_changed = all_of(map(_is_shortest, parts, offsets)) & moved
-            return ~loss_changed, would_repeat & ~loss_changed
-
-        # The guards read every coordinate, so they run only when they can matter.
-        rejected, would_repeat = lax.cond(
-            worse & ~loss.failed, guard_against_stalls, lambda: (worse, jnp.zeros((), bool))
+        # 2. Guard against stalls. The guards read every coordinate, so they run only after a rise.
+        rise = lax.cond(
+            rose,
+            lambda: self._examine(parts, memories, state.saw_params),
+            lambda: _Rise._make(jnp.zeros((), bool) for _ in _Rise._fields),
         )
-        return _Verdict(loss_failed=loss.failed, rejected=rejected, would_repeat=would_repeat)
+        suspicion = Suspicion(streak=state.streak, doubt=state.doubt).reviewed(
+            contradicted=rise.contradicted,
+            fell=fell,
+            hills=_HILLS,
+            interrupted=rose & ~rise.contradicted,
+            changed=rise.shortest & rise.contradicted,
+        )
+        excused = rise.displaced | rise.shortest | (rise.contradicted & is_doubted(suspicion.doubt))
+        verdict = _Verdict(
+            loss_failed=loss.failed,
+            rejected=worse & ~excused,
+            would_repeat=rise.would_repeat & ~excused,
+        )
+        return verdict, state._replace(**suspicion._asdict())
+
+    def _examine(self, parts: list[Part], memories: list[_Memory], saw_params: Array) -> _Rise:
+        offsets = [memory.offset for memory in memories]
+        grads = (part.significant_grad(self.grad_threshold) for part in parts)
+        repeats = functools.partial(
+            _would_repeat, adapt=self.adaptation, grad_threshold=self.grad_threshold
+        )
+        moved = ~all_of(offset == 0 for offset in offsets)
+        return _Rise(
+            displaced=saw_params & ~all_of(map(_has_arrived, parts, memories)),
+            contradicted=slope(grads, offsets) < 0,
+            shortest=all_of(map(_is_shortest, parts, offsets)) & moved,
+            would_repeat=all_of(map(repeats, parts, memories)),
+        )
 
 
 @jax.jit
 def _step(
-    part: Part, memory: _Memory, verdict: _Verdict, *, adapt: Adaptation, grad_threshold: Any
+    part: Part,
+    memory: _Memory,
+    held: Array,
+    verdict: _Verdict,
+    *,
+    adapt: Adaptation,
+    grad_threshold: Any,
 ) -> _Outcome:
     accepted = unpack(memory.packed)
     grad = part.significant_grad(grad_threshold)
-    recovery = Recovery(failed=input_failed(grad, verdict.loss_failed), moved=memory.offset != 0)
+    offset = jnp.where(held, 0, memory.offset)
+    recovery = Recovery(failed=input_failed(grad, verdict.loss_failed), moved=offset != 0)
     grad = recovery.zero_where_failed(grad)
 
     # 3. Adapt the step size, against the sign at the accepted point. A rejected point grows none.
     signs = compare_signs(grad, accepted.grad_sign)
-    can_move = part.box.projected_gradient(part.param, grad) != 0
+    can_move = (part.box.projected_gradient(part.param, grad) != 0) & ~held
     size = adapt(
         accepted.size,
         grow=signs.agree & ~verdict.rejected & can_move,
@@ -179,12 +268,15 @@ def _step(
     downward = jnp.where(keep_sign, accepted.downward, grad > 0)
     kind = jnp.where(keep_sign, accepted.kind, jnp.where(grad != 0, STEPPED, RESTED))
     packed = pack(Step(size=size, downward=downward, kind=kind))
-    undo = jnp.where(verdict.rejected | recovery.failed, -memory.offset, 0)
+    undo = jnp.where(verdict.rejected | recovery.failed, -offset, 0)
 
     # 5. Step from the accepted point, against the gradient that was just received.
     step = _descend(part, grad, size=unpack(packed).size, undo=undo)
     # `step` overwrites the old offset, which `undo` has to read first.
-    return _Outcome(undo=undo, step=after(step, undo), packed=packed)
+    step = after(step, undo)
+    # The parameters overwrite the old ones, which all of the above has to read first.
+    prev_param = memory.prev_param if part.param is None else after(widen(part.param), step)
+    return _Outcome(undo=undo, step=step, packed=packed, prev_param=prev_param)
 
 
 def _descend(part: Part, grad: Array, *, size: Array, undo: Array) -> Array:
@@ -205,6 +297,14 @@ def _would_repeat(part: Part, memory: _Memory, *, adapt: Adaptation, grad_thresh
     # Packing rounds the size, and the rejected step was made with a rounded one.
     size = unpack(pack(Step.at_rest(size))).size
     return jnp.all(_descend(part, grad, size=size, undo=-memory.offset) == memory.offset)
+
+
+@jax.jit
+def _has_arrived(part: Part, memory: _Memory) -> Array:
+    """Whether every parameter is where the last update sent it, as far as the rule can see."""
+    if part.param is None:
+        return jnp.ones((), bool)
+    return ~jnp.any(was_displaced(part, start=memory.prev_param, move=memory.move))
 
 
 @jax.jit

@@ -19,30 +19,19 @@ Whatever the function takes from `like` starts afresh, and such a function canno
 from collections.abc import Callable
 from typing import Any
 
-from rpropx._core.leaves import PyTree
+from rpropx._classic.adpbp import AdpBPState
+from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._minimize.result import RunState
-from rpropx._upgrade import misfit, run_state
-from rpropx._upgrade.fit import fit
+from rpropx._upgrade import classic, run_state
+from rpropx._upgrade.fields import Fields
 
-Fields = dict[str, Any]
 Migration = Callable[[Fields, Any], Any]
-
-
-def kept(saved: Fields, like: Any, *names: str) -> dict[str, PyTree]:
-    """The named fields of `saved`, whose layout has not changed, checked against those of `like`.
-
-    Call it first, on a field that is shaped like the parameters, so that a state of other
-    parameters gets its error before anything is computed from it.
-    """
-    fields = {}
-    for name in names:
-        with misfit.inside(like, name):
-            fields[name] = fit(saved.get(name), getattr(like, name))
-    return fields
 
 
 # For each state class, the function for each earlier version.
 MIGRATIONS: dict[type, dict[int, Migration]] = {
+    FullBacktrackingState: {1: classic.full_backtracking_from_1},
+    AdpBPState: {1: classic.adpbp_from_1},
     RunState: {1: run_state.from_1},
 }
 

@@ -10,8 +10,9 @@ import numpy as np
 from rpropx._core.leaves import PyTree
 from rpropx._upgrade import misfit
 from rpropx._upgrade.arrays import on_host
+from rpropx._upgrade.fields import Fields
 from rpropx._upgrade.fit import Fit, fit
-from rpropx._upgrade.migrations import MIGRATIONS, Fields, current_version
+from rpropx._upgrade.migrations import MIGRATIONS, current_version
 from rpropx._upgrade.nodes import as_dicts, contents, is_array, is_leaf, unboxed
 
 # These fields hold the state of another optimizer, which has a version of its own.
