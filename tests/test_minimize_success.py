@@ -26,6 +26,11 @@ MINIMA = {
     "saddle off the axes": (lambda x, y: y**2 + x * y + x**4 / 8, (0, 0), -1 / 8),
     "inflection": (lambda x, y: x**3 + x**4 + y**2, (0, 0), -27 / 256),
     "start at the minimum": (lambda x, y: x**2 + y**4, (0, 0), 0),
+    "no response to rounding": (
+        lambda x, y: (jnp.exp(x) - 1) ** 2 + (jnp.exp(y) - 1) ** 2,
+        (0, 0),
+        0,
+    ),
     "only the sum matters": (lambda x, y: (x + y - 1.7) ** 2 + 1, (0.3, 5), 1),
     "only the product matters": (lambda x, y: (x * y - 1.7) ** 2 + 1, (0.3, 2), 1),
     "a circle of minima": (lambda x, y: (x**2 + y**2 - 1.7) ** 2, (0.3, 2), 0),

@@ -101,6 +101,11 @@ def _finished(site: Site, check: Check) -> Check:
         ceiling=jnp.where(jnp.isfinite(noise.ceiling), noise.ceiling, 0),
     )
     noise = with_irregularity(noise, noise.irregularity)
+    # A loss of exactly 0 may have swallowed the probes, as (exp(x) - 1)² does at 0. Then it
+    # resolves each coordinate only at the size of its scale.
+    is_deaf = (site.value == 0) & (noise.level <= least_noise(site))
+    by_scale = (noise.stiffness * (site.eps * site.scale) ** 2).sum()
+    noise = noise._replace(level=noise.level + jnp.where(is_deaf, by_scale, 0))
     decoy = scatter(site, check.probes) / nonzero(noise.units(site))
     model = check.model._replace(residual=site.grad, decoy=decoy)
     return check.entering(Stage.CHOOSE, noise=noise, model=model)
