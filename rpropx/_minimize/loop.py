@@ -99,14 +99,16 @@ def _decided(problem: Problem, run: Run, point: Point, limits: Limits) -> tuple[
 
     facts = bookkeeping.facts(run, limits)
     is_checked = was_probe & checking.is_done(run)
+    status = stopping.status(facts, is_checked=is_checked & run.is_in(Phase.PROBE))
+    # A check that ends the run does so at the step limit too, so that slices stop with one call.
+    is_decided = run.is_in(Phase.LAST_PROBE) | is_checked & (status != int(Status.STEP_LIMIT))
     phase = first_that_holds(
         (run.is_in(Phase.RESUME), Phase.START),
         (was_probe & ~is_checked, run.phase),
         (~was_probe & stopping.is_check_due(facts), Phase.PROBE),
-        (~run.is_in(Phase.LAST_PROBE) & stopping.is_last_check_due(facts), Phase.LAST_PROBE),
+        (~is_decided & stopping.is_last_check_due(facts), Phase.LAST_PROBE),
         otherwise=Phase.STEP,
     )
-    status = stopping.status(facts, is_checked=is_checked & run.is_in(Phase.PROBE))
     run = run._replace(phase=phase, status=jnp.where(phase == int(Phase.STEP), status, RUNNING))
 
     is_probing = run.is_in(Phase.PROBE, Phase.LAST_PROBE)

@@ -85,7 +85,7 @@ def absorb(problem: Problem, run: Run, point: Point, limits: Limits) -> tuple[Ru
     )
     value = cast(best.value, saved.value.dtype)
     fresh = fresh_state(None, best.params).tally._replace(
-        steps=saved.steps,
+        steps=jnp.where(restarts, 0, saved.steps),
         next_check=jnp.int32(stopping.FIRST_WAIT),
         failures=jnp.where(best.is_usable, 0, jnp.int32(stopping.MAX_FAILURES)),
         milestone=value,

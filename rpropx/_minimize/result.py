@@ -30,7 +30,7 @@ class Tally(NamedTuple):
     """The counters that decide when a run stops. They carry over from one slice to the next.
 
     Attributes:
-        steps: The updates of all slices.
+        steps: The updates of all slices, since the optimizer last started afresh.
         idle: The steps since the last progress.
         next_check: The value of `idle` at which the best point is checked, or 0 if the run is over.
         probes: The evaluations that the last check took.
