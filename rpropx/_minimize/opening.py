@@ -72,13 +72,15 @@ def absorb(problem: Problem, run: Run, point: Point, limits: Limits) -> tuple[Ru
         run.best.grad_norm, saved.grad_norm
     )
     is_same &= is_resumed
-    best = either(is_better(point, run.best, limits) | ~is_resumed, point, run.best)
 
     # An optimizer that had come to rest has shrunk its steps to nothing.
     had_ended = saved.next_check == 0
     had_ended |= saved.failures >= stopping.MAX_FAILURES
     is_outgrown = cast(run.best.grad_norm, saved.grad_norm.dtype) > _OUTGROWN * saved.grad_norm
     restarts = is_resumed & ~is_same & (had_ended | is_outgrown & problem.is_bare)
+    # A restart is a new run from the earlier result, and so forgets the last point.
+    takes_point = is_better(point, run.best, limits) & ~restarts | ~is_resumed
+    best = either(takes_point, point, run.best)
 
     reach = either(
         restarts, extended_reach(None, best.params), extended_reach(run.reach, best.params)
