@@ -1,55 +1,96 @@
-"""What each part of `accelerated_rprop` is worth, on the tuning problems.
+"""What each part of the limited-memory model is worth, on the larger tuning problems of the race.
 
-Each figure is the best peer's evaluations over the variant's, as a geometric mean. A miss costs
-twice the budget, which makes the mean jump when a run finds another local minimum, so the median
-stands beside it. Run: python benchmarks/ablation.py
+A variant sets some of the library's constants so that one part has no effect. Each figure is the
+best peer's evaluations over the variant's, as a geometric mean over all problems and seeds. A miss
+costs twice the budget.
+
+Run: python benchmarks/ablation.py [--seeds 9] [--cache DIR]
 """
 
-import dataclasses
-import functools
+import argparse
+import contextlib
+from unittest import mock
 
+import curves
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import race
 import table
 from problems import PROBLEMS
 
 import rpropx
-from rpropx._accelerated.design import Design
+from rpropx._accelerated import trial
+from rpropx._accelerated.blocks import SMALL_PROBLEM
+from rpropx._accelerated.limited import model, preconditioner
+from rpropx._core.optimizer import _compiled_update
 
 VARIANTS = {
-    "as shipped": (Design(), None),
-    "no learned basis": (Design(first_refresh=1e9), None),
-    "no sign rule: step sizes stay equal": (Design(eta_minus=1.0, eta_plus=1.0), None),
-    "no division by the RMS gradient": (Design(square_decay=1.0), None),
-    "no fade-in of the preconditioner": (Design(square_prior=0.0), None),
-    "no smoothing of the gain": (Design(gain_decay=0.0), None),
-    "a loose trust radius, 100 times the last step": (Design(radius_growth=100.0), None),
-    "one secant pair": (Design(), 1),
+    "as shipped": {},
+    "no learned basis": {(model, "_FIRST_REFRESH"): 1e9},
+    "no sign rule": {(preconditioner, "_ETA_MINUS"): 1, (preconditioner, "_ETA_PLUS"): 1},
+    "no division by the RMS gradient": {(preconditioner, "_SQUARE_DECAY"): 1},
+    "no fade-in of that division": {(preconditioner, "_SQUARE_PRIOR"): 0},
+    "a loose radius, 100 times the last step": {
+        (trial, "_GROWTH"): 100,
+        (trial, "_QUADRATIC_GROWTH"): 100,
+    },
+    "no cubic correction of the curvature": {(trial, "_CUBIC_LIMIT"): 1},
 }
+CONSTANTS = list(dict.fromkeys(constant for changes in VARIANTS.values() for constant in changes))
 
 
-def runner(problem, memory):
-    def make(design):
-        optimizer = rpropx.accelerated_rprop(memory=memory, bounds=problem.bounds)
-        return optimizer.of(dataclasses.replace(optimizer.rule, variant=design))
+def values_of(changes):
+    return np.float32([changes.get(constant, getattr(*constant)) for constant in CONSTANTS])
 
-    return race.one_evaluation_per_step(make, problem)
+
+def evaluations_to_target(contest):
+    """A compiled function of a start and the constants' values, so that all variants share it."""
+    problem, target = contest.problem, contest.targets[race.BUDGET].loss
+    optimizer = rpropx.accelerated_rprop(dense=False, bounds=problem.bounds)
+
+    def step(carry):
+        params, state, count, _ = carry
+        value, grads = jax.value_and_grad(problem.loss)(params)
+        # The update's own `jit` would remember the constants of its first call.
+        updates, state = _compiled_update.__wrapped__(optimizer.rule, grads, state, params, value)
+        return optax.apply_updates(params, updates), state, count + 1, value <= target
+
+    def unfinished(carry):
+        _, _, count, arrived = carry
+        return ~arrived & (count < race.BUDGET)
+
+    def run(start, values):
+        with contextlib.ExitStack() as stack:
+            for (module, name), value in zip(CONSTANTS, values):
+                stack.enter_context(mock.patch.object(module, name, value))
+            carry = start, optimizer.init(start), 0, False
+            _, _, count, arrived = jax.lax.while_loop(unfinished, step, carry)
+        return jnp.where(arrived, count, race.MISS)
+
+    return jax.jit(run)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("problems", nargs="*", help="the default is all larger tuning problems")
+    parser.add_argument("--seeds", type=int, default=9)
+    parser.add_argument("--cache", help="a folder that keeps the peers' curves")
+    arguments = parser.parse_args()
     rows = []
-    for entry in [entry for entry in PROBLEMS.values() if not entry.held_out]:
-        problem = entry.make()
-        curves = [race.curve(run, problem) for run in race.peers(problem).values()]
-        target = race.target_of(curves)
-        best = min(race.evaluations_to(target, curve) for curve in curves)
-        runners = {memory: runner(problem, memory) for _, memory in VARIANTS.values()}
-        runs = [functools.partial(runners[m], setting=design) for design, m in VARIANTS.values()]
-        rows.append([best / race.evaluations_to(target, race.curve(run, problem)) for run in runs])
+    for name in arguments.problems or [n for n, entry in PROBLEMS.items() if not entry.held_out]:
+        contest = race.contest(name, arguments.cache)
+        if curves.size(contest.starts[0]) <= SMALL_PROBLEM:
+            continue
+        run, peer = evaluations_to_target(contest), contest.targets[race.BUDGET].evaluations
+        for seed in range(arguments.seeds):
+            start = contest.problem.init(jax.random.key(seed))
+            rows.append([peer / int(run(start, values_of(c))) for c in VARIANTS.values()])
         jax.clear_caches()
-    print(table.header("Variant", "geometric mean", "median"))
-    for cells in zip(VARIANTS, table.geometric_mean(rows), np.median(rows, 0)):
+    print(f"{len(rows)} runs of each variant\n")
+    print(table.header("Variant", "Evaluations, best peer's over its"))
+    for cells in zip(VARIANTS, table.geometric_mean(rows)):
         print(table.row(*cells))
 
 

@@ -32,8 +32,7 @@ def variant(factory, *, needs_value, local, own_kernel=True, **settings):
     return make
 
 
-# An optimizer joins every shared suite through one line here. So does one with other settings:
-#     "short_memory": variant(rpropx.accelerated_rprop, memory=2, needs_value=True, local=False),
+# An optimizer joins every shared suite through one line here. So does one with other settings.
 OPTIMIZERS = {
     "rprop_minus": variant(rpropx.rprop_minus, needs_value=False, local=True, own_kernel=False),
     "rprop_plus": variant(rpropx.rprop_plus, needs_value=False, local=True, own_kernel=False),
@@ -42,28 +41,40 @@ OPTIMIZERS = {
     "irprop_plus_full": variant(rpropx.irprop_plus_full, needs_value=True, local=False),
     "adpbp90a": variant(rpropx.adpbp90a, needs_value=True, local=True),
     "adpbp90b": variant(rpropx.adpbp90b, needs_value=True, local=False),
-    "accelerated_rprop": variant(rpropx.accelerated_rprop, needs_value=True, local=False),
+    "accelerated_rprop": variant(rpropx.accelerated_rprop, needs_value=False, local=False),
+    # On the small problems of these suites, the default has only the dense model. This one starts
+    # with the limited-memory model, and hands over in the longer runs, as on larger problems.
+    "accelerated_in_turn": variant(
+        rpropx.accelerated_rprop, memory=5, dense=True, needs_value=False, local=False
+    ),
     "minibatch_rprop": variant(rpropx.minibatch_rprop, needs_value=False, local=False),
+}
+# `accelerated_in_turn` runs this one's code first, so this one takes part only where it is named.
+VARIANTS = OPTIMIZERS | {
+    "accelerated_limited": variant(
+        rpropx.accelerated_rprop, dense=False, needs_value=False, local=False
+    )
 }
 KERNELS = [name for name, make in OPTIMIZERS.items() if make.own_kernel]
 NEED_VALUE = [name for name, make in OPTIMIZERS.items() if make.needs_value]
+ACCELERATED = [name for name in VARIANTS if name.startswith("accelerated")]
 ELEMENTWISE = ["rprop_minus", "rprop_plus", "irprop_minus", "irprop_plus"]
 RPROPS = [*ELEMENTWISE, "irprop_plus_full"]
 ADPBPS = ["adpbp90a", "adpbp90b"]
 CLASSIC = RPROPS + ADPBPS
 
 # The kernels that compile in a fraction of a second, and so can take part in many quick tests.
-LIGHT = [name for name in KERNELS if OPTIMIZERS[name].__name__ != "accelerated_rprop"]
+LIGHT = [name for name in KERNELS if name not in ACCELERATED]
 
 slow = pytest.mark.slow
 
 
-def each(names=OPTIMIZERS, quick=OPTIMIZERS):
+def each(names=OPTIMIZERS, quick=(*CLASSIC, "accelerated_rprop", "minibatch_rprop")):
     """Run a test once for each optimizer's factory, passed as `make`.
 
     Those in `quick` belong to the quick tier, and the others to the slow one.
     """
-    cases = [pytest.param(OPTIMIZERS[n], id=n, marks=() if n in quick else slow) for n in names]
+    cases = [pytest.param(VARIANTS[n], id=n, marks=() if n in quick else slow) for n in names]
     return pytest.mark.parametrize("make", cases)
 
 

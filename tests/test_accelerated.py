@@ -4,16 +4,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import rosenbrock, train
+from support import ACCELERATED, each, rosenbrock, slow, train
 
 import rpropx
-from rpropx._accelerated.basis import Basis
-from rpropx._accelerated.secant import Memory
+from rpropx._accelerated.limited.basis import Basis
+from rpropx._accelerated.limited.secant import Memory
+from rpropx._core.branches import when, when_in_place
+
+QUICK_COMPILE = True
 
 
 @pytest.mark.parametrize("rank", [4, 40])
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("signal", [0, 1])
+@pytest.mark.parametrize("signal", [pytest.param(0, marks=slow), 1])
 def test_basis_stays_orthogonal_and_finds_the_leading_direction(rank, axis, signal):
     rng = np.random.default_rng(0)
     leading = np.r_[np.zeros(10), rng.standard_normal(30)]  # invisible to the first axes
@@ -47,12 +50,14 @@ def test_memory_equals_dense_bfgs_after_the_ring_wraps(x64):
         left = np.eye(6) - np.outer(s, y) / (s @ y)
         dense = left @ dense @ left.T + np.outer(s, s) / (s @ y)
     grad = rng.standard_normal(6)
-    [got], _ = memory.apply([jnp.array(grad)], lambda x: [initial * x[0]], jnp.zeros(()))
+    [got] = memory.apply([jnp.array(grad)], lambda x: [initial * x[0]], jnp.zeros(()))
     np.testing.assert_allclose(got, dense @ grad, rtol=1e-10)
 
 
+@slow
+@pytest.mark.parametrize("dense", [None, False])
 @pytest.mark.parametrize("form", ["vector", "scalars", "long axis"])
-def test_follows_a_valley_across_the_axes(form):
+def test_follows_a_valley_across_the_axes(form, dense):
     rng = np.random.default_rng(0)
     size = 200 if form == "long axis" else 12
     rotation = np.float32(np.linalg.qr(rng.standard_normal((size, size)))[0])
@@ -64,17 +69,18 @@ def test_follows_a_valley_across_the_axes(form):
 
     params = {"vector": x0[:, 0], "scalars": list(x0[:, 0]), "long axis": x0}[form]
     ours, classic = (
-        loss(train(make(), loss, params, 120)[0])
-        for make in (rpropx.accelerated_rprop, rpropx.irprop_plus)
+        loss(train(optimizer, loss, params, 120)[0])
+        for optimizer in (rpropx.accelerated_rprop(dense=dense), rpropx.irprop_plus())
     )
     assert ours < 1e-10 * loss(x0) and ours < 1e-4 * classic
 
 
+@each(ACCELERATED, quick=())
 @pytest.mark.parametrize(("loss_scale", "x_scale"), [(1e-30, 1), (1e30, 1), (1, 1e-15), (1, 1e15)])
-def test_scales_drop_out(loss_scale, x_scale):
+def test_scales_drop_out(make, loss_scale, x_scale):
     def path(loss_scale, x_scale):
         optimizer, x0 = (
-            rpropx.accelerated_rprop(0.01 * x_scale),
+            make(0.01 * x_scale),
             x_scale * jnp.array([-1.2, 1, 0.5]),
         )
         return (
@@ -99,6 +105,7 @@ BADLY_SCALED = {
 }
 
 
+@slow
 @pytest.mark.parametrize("name", BADLY_SCALED)
 def test_badly_scaled_problems(name, x64):
     loss, x0 = BADLY_SCALED[name]
@@ -113,7 +120,119 @@ def test_memory_is_linear(shapes):
     assert sum(4 * x.size for x in jax.tree.leaves(state)) < 80 * sum(x.size for x in params)
 
 
-def test_memory_argument():
-    assert rpropx.accelerated_rprop(memory=7).init(1.0).model.memory.inverse.shape == (7, 7)
+def state_shapes(size, dtype="float32", **settings):
+    params = jax.ShapeDtypeStruct((size,), dtype)
+    return jax.eval_shape(rpropx.accelerated_rprop(**settings).init, params)
+
+
+@pytest.mark.parametrize(
+    ("size", "settings", "pairs", "is_dense"),
+    [
+        (128, {}, None, True),
+        (129, {}, 5, True),
+        (2500, {}, 5, True),
+        (2501, {}, 5, False),
+        (3, {"dense": False}, 5, False),
+        (3, {"memory": 7}, 7, False),
+        (5000, {"dense": True}, None, True),
+        (5000, {"dense": True, "memory": 2}, 2, True),
+    ],
+    ids=str,
+)
+def test_settings_and_size_choose_the_models(size, settings, pairs, is_dense):
+    state = state_shapes(size, **settings)
+    assert (state.limited and len(state.limited.memory.inverse)) == pairs
+    assert (state.dense and state.dense.factor.shape) == ((size, size) if is_dense else None)
+
+
+def test_the_largest_default_matrix_is_under_100_mb(x64):
+    leaves = jax.tree.leaves(state_shapes(2500, "float64"))
+    assert sum(x.size * x.dtype.itemsize for x in leaves) < 100e6
+
+
+def test_mistakes():
     with pytest.raises(ValueError, match="`memory`"):
         rpropx.accelerated_rprop(memory=0)
+    with pytest.raises(ValueError, match="`dense` must be"):
+        rpropx.accelerated_rprop(dense="yes")
+    with pytest.raises(ValueError, match=r"`dense=True` needs .* 4,000.0 GB .* at most 23,170"):
+        rpropx.accelerated_rprop(dense=True).init(jnp.zeros(10**6))
+
+
+@each(ACCELERATED, quick=["accelerated_rprop"])
+def test_converges_without_the_loss(make):
+    optimizer, x = make(), jnp.array([-1.2, 1, 0.5])
+
+    def step(_, carry):
+        x, state = carry
+        update, state = optimizer.update(jax.grad(rosenbrock)(x), state, x)
+        return x + update, state
+
+    x, _ = jax.lax.fori_loop(0, 300, step, (x, optimizer.init(x)))
+    np.testing.assert_allclose(x, 1, atol=1e-4)
+
+
+def network_loss(params):
+    x = jnp.linspace(-2, 2, 100)[:, None]
+    hidden = jnp.tanh(jnp.tanh(x @ params[0] + params[1]) @ params[2] + params[3])
+    return ((hidden @ params[4] - jnp.sin(3 * x**2)) ** 2).mean()
+
+
+def network():
+    rng = np.random.default_rng(0)
+    shapes = [(1, 20), (20,), (20, 20), (20,), (20, 1)]
+    return [jnp.asarray(rng.standard_normal(shape) / shape[0] ** 0.5) for shape in shapes]
+
+
+def lowest_loss(optimizer, loss, params, steps, state=None):
+    return jax.vmap(loss)(train(optimizer, loss, params, steps, state)[2]).min()
+
+
+@slow
+def test_a_long_run_gains_from_the_dense_model(x64):
+    default, limited = (
+        lowest_loss(rpropx.accelerated_rprop(dense=dense), network_loss, network(), 1200)
+        for dense in (None, False)
+    )
+    assert default < 0.1 * limited
+
+
+@slow
+@pytest.mark.parametrize("steps", [30, 200], ids=["before the hand-over", "after it"])
+def test_a_kept_state_is_as_good_as_a_fresh_one_when_the_loss_doubles(steps, x64):
+    optimizer = rpropx.accelerated_rprop()
+    params, state, _ = train(optimizer, network_loss, network(), steps)
+    kept, fresh = (
+        lowest_loss(optimizer, lambda p: 2 * network_loss(p), params, 150, start)
+        for start in (state, None)
+    )
+    assert kept < min(fresh, 0.5 * network_loss(state.origins))
+
+
+@slow
+def test_a_rare_branch_is_skipped_under_vmap():
+    calls = []
+
+    def change(x):
+        jax.debug.callback(lambda: calls.append(1))
+        return x + 1
+
+    twice_batched = jax.vmap(jax.vmap(lambda condition, x: when(condition, change, x)))
+    np.testing.assert_array_equal(twice_batched(np.zeros((2, 2), bool), np.ones((2, 2))), 1)
+    assert not calls
+    np.testing.assert_array_equal(
+        twice_batched(np.eye(2, dtype=bool), np.ones((2, 2))), [[2, 1], [1, 2]]
+    )
+    assert calls
+
+
+def test_a_branch_in_place_has_the_values_and_derivatives_of_a_branch():
+    def scaled(condition, x, factor):
+        return when_in_place(jnp.multiply, condition, x, factor)
+
+    both = jax.vmap(jax.value_and_grad(scaled, (1, 2)), (0, None, None))
+    values, (by_x, by_factor) = both(np.array([True, False]), 2.0, 3.0)
+    np.testing.assert_array_equal([values, by_x, by_factor], [[6, 2], [3, 1], [2, 0]])
+    np.testing.assert_array_equal(
+        jax.vmap(scaled, (0, None, None))(np.array([True, False]), 2.0, 3.0), values
+    )

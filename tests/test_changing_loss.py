@@ -11,15 +11,12 @@ import numpy as np
 import optax
 import pytest
 from scipy.optimize import nnls
-from support import OPTIMIZERS, each, feed, slow, train
+from support import ACCELERATED, OPTIMIZERS, each, feed, slow, train
 
 import rpropx
 
 # The optimizers that undo whole steps. Each takes part in every test with `@every_rule`.
-NAMES = [
-    "irprop_plus_full",
-    "adpbp90b",
-]
+NAMES = ["irprop_plus_full", "adpbp90b", *ACCELERATED]
 
 QUICK_COMPILE = True
 SEEDS, ROWS, COLUMNS, CHUNKS = 8, 48, 6, 4

@@ -6,7 +6,9 @@ import numpy as np
 import optax
 import pytest
 from support import (
+    ACCELERATED,
     ADPBPS,
+    CLASSIC,
     KERNELS,
     LIGHT,
     NEED_VALUE,
@@ -27,7 +29,7 @@ import rpropx
 SIGN_BASED = [name for name in OPTIMIZERS if name not in ADPBPS]
 
 
-@each(NEED_VALUE, quick=LIGHT)
+@each(NEED_VALUE + ACCELERATED, quick=LIGHT)
 def test_leaves_a_region_where_the_loss_is_nan(make):
     x = train(make(3.0), lambda x: x - jnp.log(x), 2.0, 300)[0]
     np.testing.assert_allclose(x, 1, atol=2e-3)
@@ -160,7 +162,9 @@ def test_empty_tree(make, empty):
     assert jax.tree.leaves(state)  # Orbax refuses empty states.
 
 
-@each(quick=["irprop_plus"])
+@each(
+    [*CLASSIC, "accelerated_rprop", "accelerated_limited", "minibatch_rprop"], quick=["irprop_plus"]
+)
 def test_derivatives_with_respect_to_settings(make, x64):
     settings = {"learning_rate": 0.11} | (
         {"eta_plus": 1.3} if make.__name__ in RPROPS + ADPBPS else {}
@@ -177,7 +181,7 @@ def test_derivatives_with_respect_to_settings(make, x64):
         assert derivatives[name] != 0
 
 
-@each(NEED_VALUE, quick=LIGHT)
+@each(NEED_VALUE + ACCELERATED, quick=LIGHT)
 def test_float32_parameters_see_a_float64_rise(make, x64):
     grads = jnp.array([1, -1], "float32")
     states = feed(make(), jnp.float32(0), grads, [1e6, 1e6 + 0.01])[2]

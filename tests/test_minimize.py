@@ -145,7 +145,8 @@ def test_recovers_when_a_cholesky_factor_fails(make):
 
     result = minimize(loss, jnp.ones(2), optimizer=make(2.0), history=True)
     assert np.isnan(result.history.value).any()
-    assert result.success and jnp.abs(result.grad).max() < 0.1
+    # At this slope per relative change, the loss is within its float32 noise of the minimum.
+    assert result.success and jnp.abs(result.grad * result.params).max() < 0.02
 
 
 @pytest.mark.parametrize("name", quick_only(["irprop_plus", "adam"], EVERY))

@@ -289,5 +289,5 @@ def test_an_adaptive_solver_is_noise_and_no_failure(x64):
         data = exact + noise * np.random.default_rng(0).standard_normal(exact.shape)
         for rtol in (1e-4, 1e-5, 1e-6):
             result = minimize(loss, truth * np.array([0.9, 1.1, 1.1, 0.9]), args=(data, rtol))
-            assert result.success and result.steps <= 150 and "float64" not in result.message
+            assert result.success and result.steps <= 60 and "float64" not in result.message
             np.testing.assert_allclose(result.params, truth, rtol=0.03)

@@ -1,7 +1,7 @@
 """The checkpoints that release 0.1.0 wrote open whole, and continue as they did there.
 
-When a layout changes, both checks still apply. When an algorithm changes, give its runs another
-check in `CONTINUATIONS`, and list in `DROPPED` the leaves that it has no more use for.
+When a layout changes, both checks still apply. When an algorithm changes, its runs cannot take the
+released steps, and get checks of their own. Those of `accelerated_rprop` are at the end.
 """
 
 import functools
@@ -16,7 +16,8 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
-from released_runs import RUNS, Training
+from released_runs import RUNS, SETBACKS, STEPS, Training, first_params, flat
+from scipy.linalg import block_diag
 from support import slow
 
 import rpropx
@@ -25,21 +26,11 @@ QUICK_COMPILE = True
 FOLDER = Path(__file__).parent / "data" / "0.1.0"
 CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
 
+ACCELERATED = [name for name in RUNS if re.match("accelerated|minimize-default", name)]
+UNCHANGED = [name for name in RUNS if name not in ACCELERATED]
 
-def takes_the_released_steps(name, checkpoint, tolerance=2e-5):
-    with np.load(FOLDER / "continuations.npz") as released:
-        np.testing.assert_allclose(RUNS[name].paths(checkpoint), released[name], 0, tolerance)
-
-
-# The keys of these tables are patterns for the start of a run's name.
-CONTINUATIONS = {
-    # A basis refresh amplifies a change in the last bit to about 3e-4.
-    "accelerated|minimize-default": functools.partial(takes_the_released_steps, tolerance=3e-3),
-    "": takes_the_released_steps,
-}
-# The saved leaves that `upgrade` leaves out on purpose.
-DROPPED = {}
-# The leaves that decide none of the next few steps, so that only `assert_whole` guards them.
+# The leaves that decide none of the next few steps, so that only `assert_whole` guards them. The
+# keys are patterns for the start of a run's name.
 UNREAD = {
     "i?rprop_minus|rprop_plus": "prev_value|due_shrink",
     "irprop_plus-": "due_shrink",
@@ -49,12 +40,8 @@ UNREAD = {
 }
 
 
-def entries(table, name):
-    return [entry for pattern, entry in table.items() if re.match(pattern, name)]
-
-
-def is_listed(table, name, path):
-    return any(re.search(pattern, path) for pattern in entries(table, name))
+def is_unread(name, path):
+    return any(re.match(run, name) and re.search(leaf, path) for run, leaf in UNREAD.items())
 
 
 def named_leaves(tree):
@@ -104,10 +91,11 @@ def assert_whole(name, checkpoint, files):
 
 
 def assert_continues(name, checkpoint):
-    entries(CONTINUATIONS, name)[0](name, checkpoint)
+    with np.load(FOLDER / "continuations.npz") as released:
+        np.testing.assert_allclose(RUNS[name].paths(checkpoint), released[name], 0, 2e-5)
 
 
-def corruptions(name, saved):
+def corruptions(saved):
     """For each leaf, its path and a few checkpoints in which only that leaf is wrong."""
     leaves, treedef = jax.tree.flatten(saved)
     for i, (path, x) in enumerate(named_leaves(saved).items()):
@@ -118,12 +106,11 @@ def corruptions(name, saved):
         else:  # Some leaves count only by their sign, or by being above or below another.
             y = np.clip(x, -1e30, 1e30)
             wrong = [y / 2 + 0.25, -y - 1, 4 * y + 1]
-        trees = (
+        trees = [
             treedef.unflatten([*leaves[:i], np.asarray(y, x.dtype), *leaves[i + 1 :]])
             for y in wrong
-        )
-        if not is_listed(DROPPED, name, path):
-            yield path, [opened(name, tree) for tree in trees]
+        ]
+        yield path, trees
 
 
 def fails(check, *args):
@@ -134,7 +121,9 @@ def fails(check, *args):
     return False
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=slow if name in ACCELERATED[1:] else ()) for name in RUNS]
+)
 def test_opens_whole(name, files):
     checkpoint = opened(name, files["orbax"][name])
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(checkpoint))
@@ -142,21 +131,23 @@ def test_opens_whole(name, files):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name.endswith("bounded") else slow) for name in RUNS]
+    "name",
+    [pytest.param(name, marks=() if name.endswith("bounded") else slow) for name in UNCHANGED],
 )
 def test_continues(name, files):
     assert_continues(name, opened(name, files["orbax"][name]))
 
 
 @slow
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", UNCHANGED)
 def test_a_corrupted_leaf_fails_both_checks(name, files):
     saved, missed = files["msgpack"][name], []
     assert_continues(name, opened(name, saved))
-    for path, checkpoints in corruptions(name, saved):
+    for path, trees in corruptions(saved):
+        checkpoints = [opened(name, tree) for tree in trees]
         if not any(fails(assert_whole, name, c, files) for c in checkpoints):
             missed.append(f"{path} opens")
-        if not is_listed(UNREAD, name, path) and not any(
+        if not is_unread(name, path) and not any(
             fails(assert_continues, name, c) for c in checkpoints
         ):
             missed.append(f"{path} continues")
@@ -168,7 +159,7 @@ def test_the_continuations_pass_a_refresh_a_window_and_the_end_of_a_pass(files):
     saved = files["pickle"]
     states = {n: x[1] if isinstance(RUNS[n], Training) else x.opt_state for n, x in saved.items()}
     for name, state in states.items():
-        if re.match("accelerated|minimize-default", name):
+        if name in ACCELERATED:
             assert 4 < state.next_refresh <= state.evaluations + 1
         if name.startswith("minibatch"):
             assert state.window_start > 0
@@ -186,7 +177,7 @@ def test_large_trees_get_the_bases_that_their_checkpoints_have():
         (params, [[13, 16], [3, 3, 16, 16], [1, 8], [2], [16]]),
         (params[3:], [[8], [16]]),
     ]:
-        model = jax.eval_shape(rpropx.accelerated_rprop().init, tree).model
+        model = jax.eval_shape(rpropx.accelerated_rprop().init, tree).limited
         assert [[b.vectors.shape[1] for b in p.bases] for p in model.preconditioners] == expected
 
 
@@ -211,3 +202,185 @@ def test_the_programs_in_its_docs_run_unchanged(path, tmp_path, monkeypatch, con
     configure(jax_disable_most_optimizations=False)
     monkeypatch.chdir(tmp_path)
     exec(compile(path.read_text("utf-8"), path.name, "exec"), {"__name__": "__main__"})
+
+
+# Version 1 of `AcceleratedState` had only the limited-memory model. Where today's optimizer has
+# that one too, it is kept. Otherwise it is written out as a dense one.
+SMALL, LARGE = "accelerated_rprop-small-free", "accelerated_rprop-large-free"
+# A dense model has no bases to refresh, and no signs to compare in them.
+DROPPED_BY_DENSE = r"next_refresh|sketch|preconditioners\.\d+\.gradient"
+
+
+def saved_state(name, files):
+    saved = files["msgpack"][name]
+    return saved["1"] if isinstance(RUNS[name], Training) else saved["opt_state"]
+
+
+def in_order(sequence):
+    return [sequence[str(i)] for i in range(len(sequence))]
+
+
+def joined(blocks, index=...):
+    return np.concatenate([np.float64(block[index]).ravel() for block in in_order(blocks)])
+
+
+def old_basis(basis):
+    if basis["partners"] is None:
+        return np.float64(basis["vectors"])
+    return np.eye(len(basis["vectors"])) - basis["partners"] @ basis["vectors"].T
+
+
+def old_inverse_hessian(model):
+    """The matrix that a saved model stands for, in the units of the parameters and the loss."""
+    blocks = []
+    for saved in in_order(model["preconditioners"]):
+        basis = functools.reduce(np.kron, map(old_basis, in_order(saved["bases"])))
+        diagonal = saved["sizes"] / np.sqrt(saved["squares"] + 1e-10)
+        blocks.append(basis @ np.diag(diagonal.ravel()) @ basis.T)
+    matrix, memory = np.exp(model["log_gain"]) * block_diag(*blocks), model["memory"]
+    for i in np.roll(np.arange(len(memory["inverse"])), -memory["slot"]):
+        if memory["inverse"][i, i] != 0:
+            s, y = joined(memory["steps"], i), joined(memory["differences"], i)
+            y *= (s @ y) / np.exp(memory["log_weights"][i])
+            conjugating = np.eye(s.size) - np.outer(s, y) / (s @ y)
+            matrix = conjugating @ matrix @ conjugating.T + np.outer(s, s) / (s @ y)
+    return matrix
+
+
+def assert_keeps_what_was_learned(saved, state):
+    model = saved["model"]
+    chex.assert_trees_all_equal(state.origins, saved["origins"])
+    for field in ("accepted_value", "evaluations", "rejections"):
+        assert getattr(state.record, field) == saved[field]
+    np.testing.assert_allclose(
+        flat(state.grads), model["grad_unit"] * joined(model["gradient"]), 1e-6
+    )
+    if state.limited is not None:
+        old = model | {field: saved[field] for field in ("length", "next_refresh")}
+        old = {field: leaves for field, leaves in old.items() if field != "gradient"}
+        new = named_leaves(state.limited._replace(units=None, is_uneven=None))
+        chex.assert_trees_all_equal(new, named_leaves(old), strict=True)
+        assert np.all(flat(state.limited.units) == 1) and not state.limited.is_uneven
+        return
+    factor = np.float64(state.dense.units)[:, None] * np.float64(state.dense.factor)
+    expected = old_inverse_hessian(model)
+    got = factor @ factor.T / float(state.dense.grad_unit)
+    np.testing.assert_allclose(got, expected, 0, 1e-4 * np.abs(expected).max())
+    assert state.dense.log_share == 0
+    np.testing.assert_allclose(np.min(state.dense.step_sizes), saved["length"], 1e-5)
+
+
+def stacked(trees):
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def abstract_batch(optimizer, params, size):
+    return jax.eval_shape(jax.vmap(optimizer.init), stacked([params] * size))
+
+
+def test_the_old_inverse_hessian_gives_the_saved_trial(files):
+    saved = saved_state(SMALL, files)
+    step = flat(files["msgpack"][SMALL]["0"]) - flat(saved["origins"])
+    newton = -old_inverse_hessian(saved["model"]) @ joined(saved["model"]["gradient"])
+    np.testing.assert_allclose(saved["length"] * newton / np.abs(newton).max(), step, 0, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "models"),
+    [
+        (SMALL, {}, {"dense"}),
+        (LARGE, {}, {"limited", "dense"}),
+        pytest.param("minimize-default", {}, {"dense"}, marks=slow),
+        pytest.param(SMALL, {"dense": False}, {"limited"}, marks=slow),
+        pytest.param(SMALL, {"memory": 5}, {"limited"}, marks=slow),
+        pytest.param(LARGE, {"dense": True}, {"dense"}, marks=slow),
+    ],
+)
+def test_the_migration_keeps_what_was_learned(name, settings, models, files):
+    saved, optimizer = saved_state(name, files), rpropx.accelerated_rprop(**settings)
+    state = rpropx.upgrade(saved, jax.eval_shape(optimizer.init, saved["origins"]))
+    assert {model for model in ("limited", "dense") if getattr(state, model)} == models
+    assert_keeps_what_was_learned(saved, state)
+
+
+@slow
+@pytest.mark.parametrize(("name", "dropped"), [(SMALL, DROPPED_BY_DENSE), (LARGE, "^$")])
+def test_a_corrupted_leaf_is_not_what_was_learned(name, dropped, files):
+    """All corruptions open as one batch, whose first member is the saved state itself."""
+    saved = saved_state(name, files)
+    cases = [("", saved), *((path, x) for path, trees in corruptions(saved) for x in trees)]
+    like = abstract_batch(rpropx.accelerated_rprop(), saved["origins"], len(cases))
+    states = jax.device_get(rpropx.upgrade(stacked([tree for _, tree in cases]), like))
+    noticed = {
+        path
+        for i, (path, _) in enumerate(cases)
+        if fails(assert_keeps_what_was_learned, saved, jax.tree.map(lambda x, i=i: x[i], states))
+    }
+    assert noticed == {path for path in named_leaves(saved) if not re.search(dropped, path)}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name == SMALL else slow) for name in ACCELERATED[:-1]]
+)
+def test_a_migrated_run_goes_on_ahead_of_a_fresh_one(name, files):
+    """The valley is so easy that a fresh state catches up, so the lead is a mean over the run."""
+    run, (params, state) = RUNS[name], opened(name, files["msgpack"][name])
+
+    def states_after(state):
+        checkpoint = params, state
+        for count in range(30):
+            checkpoint = run.step(*checkpoint, count, np.float32(SETBACKS["none"]))
+            yield checkpoint[1]
+
+    migrated, anew = (list(states_after(x)) for x in (state, run.make().init(params)))
+    values, fresh_values = ([x.record.accepted_value for x in xs] for xs in (migrated, anew))
+    minimum = fresh_values[-1]
+    assert np.mean(values) - minimum < 0.9 * (np.mean(fresh_values) - minimum)
+    np.testing.assert_allclose(values[-1], minimum, 1e-5)
+    if state.limited is not None:
+        assert migrated[STEPS - 1].limited.next_refresh > state.limited.next_refresh
+
+
+@slow
+def test_a_migrated_call_of_minimize_goes_on_to_the_minimum(files):
+    run, state = (
+        RUNS["minimize-default"],
+        opened("minimize-default", files["msgpack"]["minimize-default"]),
+    )
+    resumed, anew = run.result(200, state=state), run.result(200)
+    assert resumed.status == rpropx.Status.CONVERGED
+    assert resumed.value < state.opt_state.record.accepted_value
+    np.testing.assert_allclose(resumed.value, anew.value, 1e-5)
+
+
+@slow
+def test_the_first_pair_leaves_out_what_the_bounds_held(files):
+    name = "accelerated_rprop-large-bounded"
+    params, state = opened(name, files["msgpack"][name])
+    _, after = RUNS[name].step(params, state, 0, np.float32(SETBACKS["none"]))
+    is_held = np.asarray(params["w"] == state.origins["w"])
+    _, differences, _ = after.limited.memory.differences
+    assert is_held.any()
+    np.testing.assert_array_equal(differences[state.limited.memory.slot] == 0, is_held)
+
+
+@pytest.mark.parametrize("settings", [pytest.param({}, marks=slow), {"dense": False}], ids=str)
+def test_a_state_saved_before_its_first_step_becomes_a_new_one(settings, files):
+    rates = {"b": 0.5, "s": 0.125, "w": 0.25}
+    saved = jax.tree.map(np.zeros_like, saved_state(SMALL, files))
+    saved |= {"accepted_value": np.finfo("float32").max, "length": np.float32(0.5)}
+    saved |= {"next_refresh": np.int32(4)}
+    saved["model"]["grad_unit"] = np.float32(1)
+    preconditioner = saved["model"]["preconditioners"]["0"]
+    preconditioner["sizes"] = np.float32([1] * 2 + [0.25] + [0.5] * 6)
+    preconditioner["squares"] = np.full(9, 0.1, "float32")
+    preconditioner["bases"]["0"]["vectors"] = np.eye(9, dtype="float32")
+    new = rpropx.accelerated_rprop(rates, **settings).init(first_params("small"))
+    chex.assert_trees_all_equal(rpropx.upgrade(saved, new), new, strict=True)
+
+
+def test_another_memory_is_an_error_where_the_pairs_are_kept(files):
+    saved = saved_state(SMALL, files)
+    like = jax.eval_shape(rpropx.accelerated_rprop(memory=3).init, saved["origins"])
+    with pytest.raises(ValueError, match=r"`limited\..*another `memory`"):
+        rpropx.upgrade(saved, like)

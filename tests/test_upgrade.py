@@ -272,6 +272,7 @@ def test_another_x64(make, dtype, configure):
     [
         (rpropx.irprop_plus(), rpropx.irprop_plus(bounds=(0, 1)), "`bounds`"),
         (rpropx.accelerated_rprop(memory=3), rpropx.accelerated_rprop(memory=4), "`memory`"),
+        (rpropx.accelerated_rprop(), rpropx.accelerated_rprop(dense=False), "`dense`"),
         (rpropx.irprop_plus(), rpropx.irprop_plus_full(), "RpropState.*another optimizer"),
         (rpropx.adpbp90a(), rpropx.accelerated_rprop(), "AdpBPState.*another optimizer"),
         (rpropx.minibatch_rprop(), optax.scale_by_adam(), "MinibatchState.*another optimizer"),

@@ -85,5 +85,5 @@ def test_lookahead(make):
 @each(NEED_VALUE)
 def test_a_wrapper_that_drops_value_is_an_error(make):
     dropping = optax.chain(optax.MultiSteps(make(), 2).gradient_transformation())
-    with pytest.raises(ValueError, match=r"rpropx\.accumulate"):
+    with pytest.raises(ValueError, match=r"rpropx\.with_value"):
         train(dropping, bowl, start(), 1)

@@ -1,4 +1,7 @@
-"""One update: judge the last trial, learn from it, and choose the next."""
+"""One update: judge the last trial, let a model learn from it, and go to the next.
+
+`_update` follows the first numbered list in docs/accelerated.md.
+"""
 
 import dataclasses
 import functools
@@ -9,48 +12,56 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from rpropx._accelerated import held
+from rpropx._accelerated.arithmetic import masked, ratio
 from rpropx._accelerated.blocks import Blocks
-from rpropx._accelerated.design import Design
-from rpropx._accelerated.model import Mask, Model, Trial, masked
-from rpropx._accelerated.state import AcceleratedState
+from rpropx._accelerated.judge import Record, Verdict, judge
+from rpropx._accelerated.models import Models
+from rpropx._accelerated.state import VERSION, AcceleratedState
+from rpropx._accelerated.trial import Origin, Trial
 from rpropx._core.leaves import Layout
-from rpropx._core.loss import no_value_yet, read_value
-from rpropx._core.precision import cast, widen
+from rpropx._core.precision import clip_to_finite, largest_finite, resolution
 from rpropx._core.rule import STATIC, Part, Rule
-from rpropx._core.sharding import compiler_sharded
+from rpropx._core.sharding import compiler_sharded, sharded_alike
 from rpropx._core.step_size import longest_step
-from rpropx._core.vectors import max_abs
-
-_MAX_REJECTIONS = 20  # If so many ever shorter trials are worse, the loss itself has changed.
-_LARGEST = 1e6  # in the model's units, where 1 is the largest entry that matters
+from rpropx._core.vectors import all_of, dot, max_abs
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Accelerated(Rule):
-    memory: int = dataclasses.field(metadata=STATIC)
-    variant: Design | None = None  # Without one the constants are compiled in, and not passed.
+    """The rule of `accelerated_rprop`.
 
-    @property
-    def design(self) -> Design:
-        return self.variant or Design()
+    Attributes:
+        memory: The user's `memory`.
+        dense: The user's `dense`.
+        finds_units: Whether the user gave no `learning_rate`, so that it is only a fallback.
+    """
+
+    memory: int | None = dataclasses.field(metadata=STATIC)
+    dense: bool | None = dataclasses.field(metadata=STATIC)
+    finds_units: bool = dataclasses.field(metadata=STATIC)
+
+    uses_value = True
 
     def init(self, layout: Layout, sizes: list[Array]) -> AcceleratedState:
-        length = max_abs(sizes)
-        # Without parameters the model is one leaf: Optax's probe of `init` must be a tree prefix.
-        model: Any = jnp.zeros(())
+        # Without parameters these are single leaves: Optax's probe of `init` must be a tree prefix.
+        grads: Any = jnp.zeros(())
+        models = Models(limited=jnp.zeros(()), dense=jnp.zeros(()))
         if sizes:
             blocks = Blocks(sizes)
-            relative = [x / length for x in blocks.gather(sizes)]
-            model = Model.start(relative, blocks, self.memory, self.design)
+            sizes_in_blocks = blocks.gather(sizes)
+            grads = optax.tree.zeros_like(sizes_in_blocks)
+            models = Models.start(sizes_in_blocks, blocks, memory=self.memory, dense=self.dense)
         return AcceleratedState(
             origins=layout.join(map(jnp.zeros_like, sizes)),
-            model=model,
-            accepted_value=no_value_yet(),
-            length=length,
-            evaluations=jnp.zeros((), jnp.int32),
-            next_refresh=cast(self.design.first_refresh, jnp.int32),
-            rejections=jnp.zeros((), jnp.int32),
+            grads=grads,
+            drifts=optax.tree.zeros_like(grads),
+            plans=optax.tree.zeros_like(grads, jnp.int8),
+            record=Record.start(),
+            limited=models.limited,
+            dense=models.dense,
+            version=jnp.full((), VERSION, jnp.int32),
         )
 
     def layout(self, state: AcceleratedState) -> Layout:
@@ -61,115 +72,149 @@ class Accelerated(Rule):
     ) -> tuple[list[Array], AcceleratedState]:
         if not parts:
             return [], state
-        step = compiler_sharded(
-            functools.partial(_step, layout), (layout.split(state.origins), state)
-        )
+        update = functools.partial(_update, layout, self.finds_units)
         with jax.default_matmul_precision("highest"):
-            return step(self.design, parts, state, value)
+            result = compiler_sharded(update, (layout.parts, state))(parts, state, value)
+        # The dense model flattens the parameters, and its sharding must not spread back to them.
+        return result if state.dense is None else sharded_alike(result, (layout.parts, state))
 
 
-def _step(
-    layout: Layout, design: Design, parts: list[Part], state: AcceleratedState, value: Array
+def _update(
+    layout: Layout, finds_units: bool, parts: list[Part], state: AcceleratedState, value: Any
 ) -> tuple[list[Array], AcceleratedState]:
-    origins = layout.split(state.origins)
-    blocks, model = Blocks(origins), state.model
-    design = cast(design, blocks.dtype)
-    xs = [part.param.astype(origin.dtype) for part, origin in zip(parts, origins)]
+    old_origins = layout.split(state.origins)
+    blocks, evaluations = Blocks(old_origins), state.record.evaluations
+    xs = [part.param.astype(origin.dtype) for part, origin in zip(parts, old_origins)]
 
-    trial, value, rise = _judge(blocks, parts, xs, origins, state, value)
-    free = _free(blocks, parts, origins, blocks.scatter(model.gradient))
-    refresh = trial.finite & (state.evaluations >= state.next_refresh)
-    model, curved = model.learned(trial, free, refresh, design)
-    origins = optax.tree.where(trial.accepted | ~trial.has_origin, xs, origins)
-    free = optax.tree.where(trial.accepted, trial.free, free)
+    # 1. Judge the trial. Before the first finite one there is no point to go back to.
+    trial, verdict = _judged(blocks, parts, xs, old_origins, state, value)
+    origins = optax.tree.where(trial.accepted | (evaluations == 0), xs, old_origins)
+    grads = optax.tree.where(trial.accepted, trial.grad, trial.old_grad)
+    drifts = [
+        jnp.where(
+            verdict.measures_drift, new - old, jnp.where(verdict.record.drifting > 0, drift, 0)
+        )
+        for new, old, drift in zip(trial.grad, state.grads, state.drifts)
+    ]
 
-    direction, slopes = model.direction(free, state.length, design)
-    promised = -slopes[state.model.memory.slot] * state.length * model.grad_unit
-    radius = _radius(trial, promised, rise, design)
-    # Without upward curvature the model has no minimum, so the step goes as far as it is trusted.
-    natural, tiny = max_abs(direction), float(jnp.finfo(blocks.dtype).tiny)
-    length = jnp.where(curved, jnp.minimum(natural * state.length, radius), radius)
-    length = jnp.where(natural > tiny, length, jnp.minimum(state.length, radius))
-    length = jnp.clip(length, tiny, min(longest_step(part.param.dtype) for part in parts))
-    steps = blocks.scatter([-length * (d * (1 / jnp.maximum(natural, tiny))) for d in direction])
+    # 2. Hold the coordinates that cannot move.
+    part_grads = blocks.scatter(grads)
+    stuck = list(map(held.is_stuck, blocks.scatter(state.plans), xs, old_origins))
+    at_bound = list(map(held.is_at_bound, [part.box for part in parts], origins, part_grads))
+    origin = Origin(
+        params=blocks.gather(origins),
+        # The step will be judged at the next call, after one more drift.
+        grad=[_summable(g + drift) for g, drift in zip(grads, drifts)],
+        free=blocks.gather([~a & ~b for a, b in zip(stuck, at_bound)], bool),
+        resolution=blocks.gather(list(map(_resolution, parts, origins))),
+        room_below=_room(blocks, parts, origins, side=-1),
+        room_above=_room(blocks, parts, origins, side=1),
+        loss_size=verdict.loss_size,
+    )
 
-    wait = design.wait_share * cast(state.evaluations, blocks.dtype)
-    wait = cast(jnp.clip(wait, 1, design.longest_wait), jnp.int32)
-    moves = [(origin - x) + step.astype(x.dtype) for origin, x, step in zip(origins, xs, steps)]
-    return moves, AcceleratedState(
+    # 3. Let a model learn from the trial, and propose a step.
+    models = Models(limited=state.limited, dense=state.dense)
+    if finds_units:
+        models = models.with_own_units(origin, is_first=trial.finite & (evaluations == 0))
+    steps, models = models.step(trial, origin, evaluations)
+
+    # 4. Go to the accepted point, and unless that is to be rechecked, take the step from there.
+    moves, plans = [], []
+    for i, step in enumerate(blocks.scatter(steps)):
+        part, x, longest = parts[i], xs[i], longest_step(parts[i].param.dtype)
+        sure = held.sure_move(part, origins[i])
+        push = -jnp.sign(part_grads[i]).astype(x.dtype) * sure
+        step = jnp.where(stuck[i], push, jnp.clip(step.astype(x.dtype), -longest, longest))
+        step = jnp.where(verdict.record.returns > 0, 0, step)
+        moves.append((origins[i] - x) + step)
+        cut = part.box.cut(origins[i], step)
+        plans.append(held.planned(cut, sure, stuck=stuck[i], at_bound=at_bound[i]))
+    return moves, state._replace(
         origins=layout.join(origins),
-        model=model,
-        accepted_value=jnp.where(trial.accepted, value, state.accepted_value),
-        length=length,
-        evaluations=jnp.where(
-            trial.finite, optax.safe_increment(state.evaluations), state.evaluations
-        ),
-        next_refresh=jnp.where(refresh, state.evaluations + wait, state.next_refresh),
-        rejections=jnp.where(
-            trial.accepted | ~trial.has_origin, 0, optax.safe_increment(state.rejections)
-        ),
+        grads=grads,
+        drifts=drifts,
+        plans=blocks.gather(plans, jnp.int8),
+        record=verdict.record,
+        limited=models.limited,
+        dense=models.dense,
     )
 
 
-def _judge(
+def _judged(
     blocks: Blocks,
     parts: list[Part],
     xs: list[Array],
     origins: list[Array],
     state: AcceleratedState,
-    value: Array,
-) -> tuple[Trial, Array, Array]:
-    """The trial, its loss, and how far that is above the accepted one."""
-    tiny, grads = float(jnp.finfo(blocks.dtype).tiny), [part.grad for part in parts]
-    free, grad = _free(blocks, parts, xs, grads), blocks.gather(grads)
-    # One pass finds both the gradient's unit and any NaN. An infinite entry keeps only its sign.
-    sizes = [jnp.where(jnp.isinf(g), 0, g) for g in masked(free, grad)]
-    unit = max_abs(jnp.where(jnp.isnan(g), 1 / tiny, size) for g, size in zip(grad, sizes))
-
-    # Within the loss's rounding the gradient is the better guide.
-    rounding = (
-        2 * float(jnp.finfo(value.dtype).eps) if jnp.issubdtype(value.dtype, jnp.floating) else 0
+    value: Any,
+) -> tuple[Trial, Verdict]:
+    """The current point `xs`, as a trial from `origins`."""
+    grad, failed = _usable(blocks.gather([part.grad for part in parts]))
+    old_grad = [_summable(g + drift) for g, drift in zip(state.grads, state.drifts)]
+    ends, starts = blocks.gather(xs), blocks.gather(origins)
+    free = list(map(held.took_part, state.plans, ends, starts))
+    step = masked(
+        free, [clip_to_finite(end - start, end.dtype) for end, start in zip(ends, starts)]
     )
-    value, failed = read_value(value, state.accepted_value)
-    half_rise = value / 2 - state.accepted_value / 2
-    no_worse = half_rise <= rounding / 2 * jnp.abs(value)
-    finite = ~failed & (unit < 1 / tiny)
-
-    unit = jnp.where(finite, jnp.maximum(unit, tiny), state.model.grad_unit)
-    grad = [jnp.where(jnp.isinf(g), jnp.sign(g), _bounded(g * (1 / unit))) for g in grad]
-    step = blocks.gather([*map(jnp.subtract, xs, origins)])
-    trial = Trial(
-        step=[_bounded(d * (1 / state.length)) for d in step],
-        length=state.length,
-        grad=optax.tree.where(finite, grad, state.model.gradient),
-        grad_unit=unit,
+    old_slope, slope = jnp.nan_to_num(dot(old_grad, step)), jnp.nan_to_num(dot(grad, step))
+    at_origin = all_of(
+        jnp.abs(x - origin) <= _resolution(part, origin)
+        for part, x, origin in zip(parts, xs, origins)
+    )
+    verdict = judge(
+        state.record,
+        value,
+        old_slope=old_slope,
+        slope=slope,
+        failed=failed,
+        at_origin=at_origin,
+        grad_change=ratio(max_abs(map(jnp.subtract, grad, state.grads)), max_abs(grad), 1),
+    )
+    return Trial(
+        step=step,
         free=free,
-        finite=finite,
-        has_origin=state.evaluations > 0,
-        accepted=finite & (no_worse | (state.rejections >= _MAX_REJECTIONS)),
-    )
-    return trial, value, 2 * cast(half_rise, blocks.dtype)
+        old_grad=old_grad,
+        grad=optax.tree.where(verdict.finite, grad, old_grad),
+        old_slope=old_slope,
+        slope=slope,
+        rise=verdict.rise,
+        is_step=verdict.is_step,
+        finite=verdict.finite,
+        accepted=verdict.accepted,
+        comparable=verdict.comparable,
+        loss_changed=verdict.loss_changed,
+        is_drifting=state.record.drifting > 0,
+    ), verdict
 
 
-def _radius(trial: Trial, promised: Array, rise: Array, design: Design) -> Array:
-    """The longest next step. After a rejection it is the minimum of a parabola along the trial."""
-    share = promised / jnp.where(
-        trial.accepted, 1, 2 * (promised + rise) + jnp.finfo(rise.dtype).tiny
-    )
-    share = jnp.where(trial.finite & (share > 0.1), jnp.minimum(share, 0.5), 0.1)
-    factor = jnp.where(trial.accepted, design.radius_growth, share)
-    return jnp.where(trial.has_origin, factor, 1) * trial.length
+def _usable(grad: list[Array]) -> tuple[list[Array], Array]:
+    """`grad` with finite differences, and whether it holds a NaN.
+
+    An infinite entry keeps its sign, and becomes as large as the largest finite one.
+    """
+    # One pass finds both. It turns NaN into inf, because a maximum may drop a NaN.
+    largest = max_abs(jnp.where(jnp.isnan(g), jnp.inf, jnp.where(jnp.isinf(g), 0, g)) for g in grad)
+    limit = _summable(jnp.where(largest > 0, largest, 1))
+    return [jnp.clip(g, -limit, limit) for g in grad], jnp.isinf(largest)
 
 
-def _free(blocks: Blocks, parts: list[Part], points: list[Array], grads: list[Array]) -> Mask:
+def _summable(x: Array) -> Array:
+    """`x`, small enough that the sum or difference of two such numbers is finite."""
+    limit = largest_finite(x.dtype) / 2
+    return jnp.clip(x, -limit, limit)
+
+
+def _resolution(part: Part, origin: Array) -> Array:
+    return resolution(origin.astype(part.param.dtype))
+
+
+def _room(blocks: Blocks, parts: list[Part], origins: list[Array], side: int) -> list[Array] | None:
+    """The longest moves that the bounds allow, downwards or upwards."""
     if all(part.box.is_open for part in parts):
         return None
-    movable = [
-        part.box.projected_gradient(x, g) == g
-        for part, x, g in zip(parts, points, map(widen, grads))
-    ]
-    return [m > 0 for m in blocks.gather(movable)]
-
-
-def _bounded(x: Array) -> Array:
-    return jnp.clip(x, -_LARGEST, _LARGEST)
+    return blocks.gather(
+        [
+            part.box.cut(origin, jnp.full_like(origin, side * longest_step(part.param.dtype)))
+            for part, origin in zip(parts, origins)
+        ]
+    )

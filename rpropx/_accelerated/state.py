@@ -3,14 +3,17 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
-from rpropx._accelerated.basis import Basis
-from rpropx._accelerated.blocks import Blocks
+from rpropx._accelerated.blocks import Blocks, unflattened
+from rpropx._accelerated.dense.model import WAITING
+from rpropx._accelerated.judge import Record
 from rpropx._core.leaves import Layout, PyTree
-from rpropx._core.sharding import compiler_sharded
-from rpropx._core.vectors import max_abs
-from rpropx._core.xla import after
+from rpropx._core.precision import clip_to_finite
+from rpropx._core.sharding import compiler_sharded, sharded_alike
+
+VERSION = 2
 
 
 class AcceleratedState(NamedTuple):
@@ -18,41 +21,48 @@ class AcceleratedState(NamedTuple):
 
     Attributes:
         origins: The last accepted point, from which each trial starts.
-        model: The gradient there, the bases, the step sizes in them, and the secant pairs.
-        accepted_value: The loss at `origins`.
-        length: The largest entry of the last trial step.
-        evaluations: The number of finite evaluations so far.
-        next_refresh: The number at which the bases are next refreshed.
-        rejections: The number of trials rejected since the last accepted one.
+        grads: The gradient there, in blocks.
+        drifts: Likewise, how much it changes from call to call.
+        plans: Likewise, whether the last update held each coordinate or meant to move it.
+        record: The loss at `origins`, and the counts by which trials are judged.
+        limited: The limited-memory model, or `None` if there is only a dense one.
+        dense: The dense model, or `None` if there is only a limited-memory one.
+        version: The version of this layout.
     """
 
     origins: PyTree
-    model: Any
-    accepted_value: Array
-    length: Array
-    evaluations: Array
-    next_refresh: Array
-    rejections: Array
+    grads: Any
+    drifts: Any
+    plans: Any
+    record: Record
+    limited: Any
+    dense: Any
+    version: Array
 
     @property
     def undid(self) -> Array:
-        return self.rejections > 0
+        return self.record.rejections > 0
 
     @property
     def step_sizes(self) -> PyTree:
-        """The step sizes averaged onto the parameters' axes, with the largest equal to `length`."""
-        if self.evaluations.ndim:  # states stacked by `vmap` or `scan`
+        """How far each coordinate is trusted to move."""
+        if self.version.ndim:  # states stacked by `vmap` or `scan`
             return jax.vmap(lambda state: state.step_sizes)(self)
         layout = Layout(self.origins)
-        origins = layout.split(self.origins)
+        origins = layout.parts
         return layout.join(compiler_sharded(_step_sizes, origins)(self, origins) if origins else [])
 
 
 @jax.jit
 @jax.default_matmul_precision("highest")
 def _step_sizes(state: AcceleratedState, origins: list[Array]) -> list[Array]:
-    sizes = [p.per_axis(Basis.per_coordinate, p.sizes) for p in state.model.preconditioners]
-    largest = max_abs(sizes)
-    sizes = Blocks(origins).scatter([state.length * (x / largest) for x in sizes])
-    # Reading the origins gives the sizes their sharding.
-    return [after(size.astype(x.dtype), x) for size, x in zip(sizes, origins)]
+    if state.dense is None:
+        sizes = state.limited.step_sizes
+    else:
+        sizes = unflattened(state.dense.step_sizes, state.grads)
+        if state.limited is not None:
+            waiting = state.dense.stage == WAITING
+            sizes = [jnp.where(waiting, *both) for both in zip(state.limited.step_sizes, sizes)]
+    sizes = Blocks(origins).scatter(sizes)
+    sizes = [clip_to_finite(size, x.dtype).astype(x.dtype) for size, x in zip(sizes, origins)]
+    return sharded_alike(sizes, origins)

@@ -295,7 +295,8 @@ class AdpBP90b(_AdpBP):
             # `tolerance` lets pass can then bring the gradient back, many powers of ten larger.
             longest = _RUNAWAY_STEP * max_abs(memory.origin for memory in memories)
             runaways = [
-                (rate > self._rate_limit()) & (rate * jnp.abs(widen(part.grad)) > longest)
+                (rate > cast(self._rate_limit(), rate.dtype))
+                & (rate * cast(jnp.abs(part.grad), rate.dtype) > cast(longest, rate.dtype))
                 for part, rate in zip(parts, rates)
             ]
             return _Rise(onwards=at_end < 0, steeper=at_end < at_start, runaways=runaways)

@@ -104,8 +104,7 @@ def loss_value(optimizer: str, value: Any) -> Any:
         raise ValueError(
             f"`{optimizer}` needs the loss at `params`, but got no `value`. Call "
             "`update(grads, state, params, value=loss)`. If a wrapper or training loop cannot "
-            "pass it on, use `rpropx.with_value(optimizer, loss_fn)`; in place of "
-            "`optax.MultiSteps`, use `rpropx.accumulate`."
+            "pass it on, use `rpropx.with_value(optimizer, loss_fn)`."
         )
     is_scalar = isinstance(value, int | float) or getattr(value, "shape", None) == ()
     if not is_scalar or jnp.iscomplexobj(value):

@@ -65,7 +65,8 @@ def _update(
     rule: Rule, updates: PyTree, state: Any, params: PyTree = None, *, value: Any = None, **_: Any
 ) -> tuple[PyTree, Any]:
     """Check the arguments, and drop what `jit` cannot take. Optax calls the gradients `updates`."""
-    value = checks.loss_value(rule.name, value) if rule.needs_value else None
+    reads_value = rule.needs_value or (rule.uses_value and value is not None)
+    value = checks.loss_value(rule.name, value) if reads_value else None
     if rule.bounds is not None and updates is not None:
         checks.params_given(f"`{rule.name}` with `bounds`", params)
     if rule.needs_params and updates is not None:

@@ -46,6 +46,7 @@ class Rule:
         learning_rate: The first step sizes.
         bounds: The checked `bounds`, or `None`.
         needs_params: Whether `update` must be given the parameters even without bounds.
+        uses_value: Whether a loss that is not needed is used all the same, if it is given.
     """
 
     name: str = dataclasses.field(metadata=STATIC)
@@ -54,6 +55,7 @@ class Rule:
     bounds: Bounds | None
 
     needs_params: ClassVar[bool] = True
+    uses_value: ClassVar[bool] = False
 
     def init(self, layout: Layout, sizes: list[Array]) -> Any:
         """The first state, from the first step sizes of each part."""

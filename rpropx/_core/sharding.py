@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.experimental.shard_alike import shard_alike
 from jax.sharding import PartitionSpec
 
 from rpropx._core.leaves import PyTree
@@ -20,6 +21,16 @@ def replicate(x: Array) -> Array:
     """`x`, with a whole copy on each device of its explicit mesh."""
     sharding = replicated(x)
     return x if sharding is None else jax.sharding.reshard(x, sharding)
+
+
+def sharded_alike(tree: PyTree, like: PyTree) -> PyTree:
+    """`tree`, sharded as `like` on an automatic mesh, whatever the compiler would prefer."""
+
+    def leaf(x: Array, other: Array) -> Array:
+        is_automatic = jax.typeof(other).sharding.mesh.are_all_axes_auto
+        return shard_alike(x, other)[0] if is_automatic else x
+
+    return jax.tree.map(leaf, tree, like)
 
 
 def compiler_sharded(fn: Callable[..., PyTree], results_like: PyTree) -> Callable[..., PyTree]:

@@ -19,10 +19,11 @@ Whatever the function takes from `like` starts afresh, and such a function canno
 from collections.abc import Callable
 from typing import Any
 
+from rpropx._accelerated.state import AcceleratedState
 from rpropx._classic.adpbp import AdpBPState
 from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._minimize.result import RunState
-from rpropx._upgrade import classic, run_state
+from rpropx._upgrade import accelerated, classic, run_state
 from rpropx._upgrade.fields import Fields
 
 Migration = Callable[[Fields, Any], Any]
@@ -32,6 +33,7 @@ Migration = Callable[[Fields, Any], Any]
 MIGRATIONS: dict[type, dict[int, Migration]] = {
     FullBacktrackingState: {1: classic.full_backtracking_from_1},
     AdpBPState: {1: classic.adpbp_from_1},
+    AcceleratedState: {1: accelerated.from_1},
     RunState: {1: run_state.from_1},
 }
 

@@ -22,6 +22,10 @@ OTHER_OPTIMIZER = (
     "`like` as the saved run was built, and pass the same part of both."
 )
 
+_OTHER_MODEL = (
+    "It was saved with another `memory` or `dense`. Pass the same settings to `accelerated_rprop`."
+)
+
 # Fields are compared in order, so the parameters are known to fit by the time that one of these
 # does not. What is left to blame is the setting that shapes the field.
 _SETTINGS: dict[tuple[type, str], str] = {
@@ -33,10 +37,8 @@ _SETTINGS: dict[tuple[type, str], str] = {
         "The parameters had another dtype: only one side has them in half precision. Call `init` "
         "on parameters of the saved dtype."
     ),
-    (AcceleratedState, "model"): (
-        "It was saved with another `memory`, or another setting that sizes the model. Pass the "
-        "same settings to `accelerated_rprop`."
-    ),
+    (AcceleratedState, "limited"): _OTHER_MODEL,
+    (AcceleratedState, "dense"): _OTHER_MODEL,
 }
 
 

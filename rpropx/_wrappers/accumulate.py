@@ -36,8 +36,8 @@ def accumulate(
 ) -> optax.GradientTransformationExtraArgs:
     """Average losses and gradients over `num_chunks` calls, and then update once.
 
-    It replaces `optax.MultiSteps`, which hands on the mean gradient with the last chunk's loss, and
-    so makes backtracking decide on the wrong number. Updates are zero until a pass is complete.
+    Unlike `optax.MultiSteps`, it averages the loss too and weighs each chunk by its size, so the
+    steps are exactly those of one batch. Updates are zero until a pass is complete.
 
     `update` takes each chunk's mean gradient, its mean loss as `value=`, and its number of rows as
     `weight=`. The weight is required, so that a shorter last chunk cannot count too much unnoticed.

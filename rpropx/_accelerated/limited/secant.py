@@ -14,8 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rpropx._accelerated.arithmetic import ratio
+from rpropx._accelerated.blocks import flattened
+
+# These keep every product of a step finite in float32. They apply to pairs of about unit size.
 _LEAST_CURVATURE = 1e-12
 _LARGEST_INVERSE = 1e15
+LARGEST_LOG = 40
+_EMPTY_SQUARE = 1e-30  # It keeps the weight of an empty slot finite.
 
 
 class Memory(NamedTuple):
@@ -48,6 +54,19 @@ class Memory(NamedTuple):
     def is_empty(self) -> Array:
         return jnp.all(self.inverse == 0)
 
+    @property
+    def equal_weights(self) -> Array:
+        """For each gradient difference, the factor that gives it a length of 1."""
+        squares = sum(jnp.sum(y**2, axis=range(1, y.ndim)) for y in self.differences)
+        return lax.rsqrt(squares + _EMPTY_SQUARE)
+
+    def remeasured(self, factors: list[Array]) -> "Memory":
+        """The same pairs, after the units were multiplied by `factors`."""
+        return self._replace(
+            steps=[s / factor[None] for s, factor in zip(self.steps, factors)],
+            differences=[y * factor[None] for y, factor in zip(self.differences, factors)],
+        )
+
     def pushed(
         self, s: list[Array], y: list[Array], log_ratio: Array, valid: Array
     ) -> tuple["Memory", Array]:
@@ -59,12 +78,12 @@ class Memory(NamedTuple):
         def written() -> tuple[list[Array], list[Array]]:
             return jax.tree.map(
                 lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, self.slot, 0),
-                self[:2],
+                (self.steps, self.differences),
                 (s, y),
             )
 
         # Outside a branch XLA would repeat the write, on a copy of the ring, for each reader.
-        steps, differences = lax.cond(valid, written, lambda: self[:2])
+        steps, differences = lax.cond(valid, written, lambda: (self.steps, self.differences))
         products = _products(steps, y)
         is_new = jnp.arange(len(products), dtype=self.slot.dtype) == self.slot
         curved = valid & (products[self.slot] > _LEAST_CURVATURE)
@@ -84,19 +103,32 @@ class Memory(NamedTuple):
 
     def apply(
         self, grad: list[Array], initial: Callable[[list[Array]], list[Array]], log_ratio: Array
-    ) -> tuple[list[Array], Array]:
-        """The inverse Hessian times `grad`, and the slope of `grad` along each stored step.
+    ) -> list[Array]:
+        """The inverse Hessian times `grad`.
 
         Args:
             initial: The inverse Hessian that the pairs correct.
             log_ratio: The unit of the result over that of `grad`.
         """
-        slopes = _products(self.steps, grad)
-        alpha = (self.inverse * slopes[None]).sum(1)
+        alpha = (self.inverse * _products(self.steps, grad)[None]).sum(1)
         r = initial([g - _combine(alpha, y) for g, y in zip(grad, self.differences)])
-        weights = jnp.exp(jnp.minimum(self.log_weights - log_ratio, 40))
+        weights = self._weights(log_ratio)
         beta = (self.inverse * (weights * alpha - _products(self.differences, r))[:, None]).sum(0)
-        return [x + _combine(beta, s) for x, s in zip(r, self.steps)], slopes
+        return [x + _combine(beta, s) for x, s in zip(r, self.steps)]
+
+    def pairs(self, log_ratio: Array) -> tuple[Array, Array]:
+        """The flat steps and gradient changes, from the oldest on. An empty slot has zeros.
+
+        `log_ratio` is the unit of these steps over that of these changes.
+        """
+        # The diagonal of R⁻¹ holds 1 / (s·y) of the stored pair, and 0 for an empty slot.
+        ratios = self._weights(log_ratio) * jnp.diagonal(self.inverse)
+        steps = jax.vmap(flattened)(self.steps)
+        changes = ratio(jax.vmap(flattened)(self.differences), ratios[:, None])
+        return jnp.roll(steps, -self.slot, axis=0), jnp.roll(changes, -self.slot, axis=0)
+
+    def _weights(self, log_ratio: Array) -> Array:
+        return jnp.exp(jnp.minimum(self.log_weights - log_ratio, LARGEST_LOG))
 
 
 def _products(rings: list[Array], blocks: list[Array]) -> Array:

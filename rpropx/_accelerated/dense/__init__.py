@@ -1,0 +1,1 @@
+"""The dense model: sign steps, and then self-scaled BFGS steps in a trust region."""

@@ -1,0 +1,82 @@
+"""Sign steps, with which a dense model opens, and starts over after a stall.
+
+They find each coordinate's own scale. Nothing here compares two coordinates, except by what they do
+to the loss, so the units of the parameters drop out.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from rpropx._accelerated.arithmetic import bounded, largest, ratio
+from rpropx._accelerated.trial import Origin, Trial
+from rpropx._core.step_size import compare_signs, longest_step
+
+FIRST_SHARE = 0.17  # of a parameter's magnitude
+_ZERO_SHARE = 0.3  # of the loss, or of what another parameter does to it
+
+_ETA_MINUS, _ETA_PLUS = 0.5, 1.2  # as in Rprop
+# A step size may grow faster than by η⁺: as far as would change its derivative by this share.
+_WANTED_CHANGE = 0.4
+# A derivative can be steady by chance, so growth has a ceiling. That is multiplied by the
+# acceleration for as long as growth reaches it, and otherwise falls back.
+_ACCELERATION, _LOW_CEILING, _HIGHEST_CEILING = 3.0, 2.0, 1e3
+# On the way out of a plateau a derivative grows exponentially. Steps that let it grow by more than
+# this power of e would leap across the slope, onto the plateau beyond.
+_STEEPENING = 4.0
+_INNOCENT_CHANGE = 0.5  # A derivative that changed by less did not cause an overshoot.
+_GUESS_POWER = 3.0  # The step size of a parameter at 0 can be wrong by any factor: it shrinks fast.
+
+
+def first_step_sizes(origin: Origin) -> Array:
+    """A share of each parameter's magnitude.
+
+    A parameter at 0 has none, and gets a step that does about as much to the loss as the others. If
+    its derivative is 0 too, so is its step size, for the time being.
+    """
+    effect, loss = largest(origin.grad * origin.params), origin.loss_size
+    both_known = (effect > 0) & (loss > 0)
+    effect = jnp.where(both_known, jnp.minimum(effect, loss), jnp.maximum(effect, loss))
+    guess = ratio(_ZERO_SHARE * jnp.where(effect > 0, effect, 1), jnp.abs(origin.grad))
+    sizes = jnp.where(origin.params != 0, FIRST_SHARE * jnp.abs(origin.params), guess)
+    return bounded(sizes, longest_step(sizes.dtype))
+
+
+def relative_change(trial: Trial) -> Array:
+    """By what share each derivative changed along the step."""
+    return ratio(jnp.abs(trial.grad - trial.old_grad), jnp.abs(trial.old_grad), otherwise=1)
+
+
+class SignSteps(NamedTuple):
+    """Each coordinate's step size Δ, and the largest factor by which that may next grow."""
+
+    sizes: Array
+    ceilings: Array
+
+    @classmethod
+    def start(cls, sizes: Array) -> "SignSteps":
+        return cls(sizes, ceilings=jnp.full_like(sizes, _ACCELERATION))
+
+    def adapted(self, trial: Trial, origin: Origin) -> "SignSteps":
+        """Rprop's sign rule, with faster growth where a derivative hardly changed."""
+        change = relative_change(trial)
+        at_ceiling = change * self.ceilings <= _WANTED_CHANGE
+        wanted = jnp.maximum(ratio(_WANTED_CHANGE, change), _ETA_PLUS)
+        growth = jnp.where(at_ceiling, self.ceilings, wanted)
+        growth = jnp.clip(ratio(_STEEPENING, jnp.log1p(change), growth), _ETA_MINUS, growth)
+        signs = compare_signs(trial.old_grad, trial.grad)
+        if_accepted = jnp.where(signs.flip, _ETA_MINUS, jnp.where(signs.agree, growth, 1))
+
+        # A rejection shrinks the steps of those coordinates that may have caused it.
+        overshot = trial.finite & (trial.slope > 0)
+        if_rejected = jnp.where(
+            overshot & (change < _INNOCENT_CHANGE),
+            jnp.where(at_ceiling, growth, jnp.sqrt(trial.trust)),
+            jnp.where(origin.params == 0, trial.trust**_GUESS_POWER, trial.trust),
+        )
+
+        factors = jnp.where(trial.free, jnp.where(trial.accepted, if_accepted, if_rejected), 1)
+        higher = jnp.minimum(_ACCELERATION * self.ceilings, _HIGHEST_CEILING)
+        ceilings = jnp.where(at_ceiling & (factors > 1), higher, _LOW_CEILING)
+        return SignSteps(self.sizes * factors, ceilings)

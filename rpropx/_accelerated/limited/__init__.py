@@ -1,0 +1,1 @@
+"""The limited-memory model: Rprop in learned bases, corrected by a few secant pairs."""

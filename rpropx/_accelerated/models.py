@@ -1,0 +1,131 @@
+"""Which models a problem gets, and which of them takes the next step."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import optax
+from jax import Array
+
+from rpropx._accelerated.blocks import SMALL_PROBLEM, Blocks, flattened, unflattened
+from rpropx._accelerated.dense import learning, proposal
+from rpropx._accelerated.dense.model import SIGNS, WAITING, Dense
+from rpropx._accelerated.dense.signs import SignSteps, first_step_sizes
+from rpropx._accelerated.handover import written_out
+from rpropx._accelerated.limited import model as limited
+from rpropx._accelerated.limited.model import Limited
+from rpropx._accelerated.trial import Origin, Trial
+from rpropx._core.branches import when, when_in_place
+
+# These sizes decide the shapes in a saved state, so they cannot change without a migration.
+_DEFAULT_MEMORY = 5
+_DENSE_UP_TO = 2500  # parameters, by default. That takes 50 MB in float64.
+_LARGEST_FACTOR = 2**31  # bytes. An update needs up to a few times as much.
+
+# A dense step costs n², so it takes over once the run has cost about as much as a few hundred of
+# them: after this many evaluations, and one more for every so many entries of its matrix.
+_HANDOVER_LEAST, _ENTRIES_PER_EVALUATION = 50, 8000
+
+Vectors = TypeVar("Vectors", Trial, Origin)
+
+
+class Models(NamedTuple):
+    """One model, or both. Then the limited-memory one starts, and hands over to the dense one."""
+
+    limited: Any
+    dense: Any
+
+    @classmethod
+    def start(
+        cls, sizes: list[Array], blocks: Blocks, *, memory: int | None, dense: bool | None
+    ) -> "Models":
+        """The models for the user's settings, with the first step `sizes` in blocks."""
+        has_dense = (memory is None and blocks.total <= _DENSE_UP_TO) if dense is None else dense
+        is_dense_first = memory is None and (
+            blocks.total <= SMALL_PROBLEM if dense is None else dense
+        )
+        if has_dense:
+            _check_fits(blocks)
+        stage = SIGNS if is_dense_first else WAITING
+        return cls(
+            limited=None
+            if is_dense_first
+            else Limited.start(sizes, blocks, memory or _DEFAULT_MEMORY),
+            dense=Dense.start(flattened(sizes), stage) if has_dense else None,
+        )
+
+    def with_own_units(self, origin: Origin, is_first: Array) -> "Models":
+        """At the first evaluation, take the first sign steps from the start point.
+
+        The limited-memory model keeps the steps that it has. Its parameters are mostly alike, and
+        those that start near 0 do so by chance.
+        """
+        if self.limited is not None:
+            return self
+        signs = SignSteps.start(first_step_sizes(_flat(origin)))
+        signs = optax.tree.where(is_first, signs, self.dense.signs)
+        return self._replace(dense=self.dense._replace(signs=signs))
+
+    def step(
+        self, trial: Trial, origin: Origin, evaluations: Array
+    ) -> tuple[list[Array], "Models"]:
+        """Learn from `trial`, and propose the next step. `evaluations` is the number before it."""
+        step = optax.tree.zeros_like(origin.params)
+        if self.dense is None:
+            step, model = _limited_step((step, self.limited), trial, origin, evaluations)
+            return step, self._replace(limited=model)
+        if self.limited is None:
+            step, dense = _dense_step((step, self.dense), trial, origin)
+            return step, self._replace(dense=dense)
+
+        waiting = self.dense.stage == WAITING
+        step, model = when(
+            waiting,
+            lambda old: _limited_step(old, trial, origin, evaluations),
+            (step, self.limited),
+        )
+        step, dense = when_in_place(_dense_step, ~waiting, (step, self.dense), trial, origin)
+        due = _HANDOVER_LEAST + dense.factor.size // _ENTRIES_PER_EVALUATION
+        dense = when_in_place(_taken_over, waiting & (evaluations >= due), dense, model, origin)
+        return step, Models(limited=model, dense=dense)
+
+
+def _limited_step(
+    old: tuple[list[Array], Limited], trial: Trial, origin: Origin, evaluations: Array
+) -> tuple[list[Array], Limited]:
+    _, model = old
+    model, curved = limited.learned(model, trial, origin, evaluations)
+    return limited.proposed(model, trial, origin, curved)
+
+
+def _dense_step(
+    old: tuple[list[Array], Dense], trial: Trial, origin: Origin
+) -> tuple[list[Array], Dense]:
+    _, model = old
+    flat_trial, flat_origin = _flat(trial), _flat(origin)
+    model = learning.learned(model, flat_trial, flat_origin)
+    step, model = proposal.proposed(model, flat_trial, flat_origin)
+    return unflattened(step, origin.params), model
+
+
+def _taken_over(_: Dense, model: Limited, origin: Origin) -> Dense:
+    return written_out(model, origin.params)
+
+
+def _check_fits(blocks: Blocks) -> None:
+    needed = blocks.total**2 * blocks.dtype.itemsize
+    if needed > _LARGEST_FACTOR:
+        most = int((_LARGEST_FACTOR / blocks.dtype.itemsize) ** 0.5)
+        raise ValueError(
+            f"`dense=True` needs a matrix of {needed / 1e9:,.1f} GB for these {blocks.total:,} "
+            f"parameters, and takes at most {most:,} in {blocks.dtype}. Leave `dense` out, or pass "
+            "`dense=False`."
+        )
+
+
+def _flat(record: Vectors) -> Vectors:
+    """`record`, with each list of blocks as one vector."""
+    return jax.tree.map(
+        lambda field: flattened(field) if isinstance(field, list) else field,
+        record,
+        is_leaf=lambda field: isinstance(field, list),
+    )

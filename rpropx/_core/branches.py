@@ -1,0 +1,65 @@
+"""Branches that cost next to nothing while they are not taken, also under `vmap`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+
+def when(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """`change(tree)` if `condition` holds, and otherwise `tree`.
+
+    Under `vmap`, `lax.cond` would compute `change` at every call. This computes it only if some run
+    of the batch needs it. `change` should read a large array from its argument: if it also closes
+    over it, XLA copies the array at every call.
+    """
+    any_run, this_run = _any_run_and_this(condition)
+    return lax.cond(
+        any_run, lambda old: optax.tree.where(this_run, change(old), old), lambda old: old, tree
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def when_in_place(change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any) -> Tree:
+    """Like `when`, for `change(tree, *inputs)` on a large `tree`. `change` closes over no array.
+
+    XLA copies an array that passes through a branch untouched, unless the other side updates it in
+    place. So this is a loop that runs at most once, whose carry always stays where it is.
+    """
+
+    def once(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
+        # Without the barrier, XLA would move what depends only on the inputs out of the loop.
+        (pending, old), given = lax.optimization_barrier((carry, inputs))
+        return ~pending, change(old, *given)
+
+    _, result = lax.while_loop(lambda carry: carry[0], once, (condition, tree))
+    return result
+
+
+@when_in_place.defjvp
+def _as_a_branch(change: Callable[..., Any], primals: Any, tangents: Any) -> Any:
+    """Such a loop has no reverse derivative, and the branch does."""
+
+    def branch(condition: Array, tree: Any, *inputs: Any) -> Any:
+        return when(condition, lambda old: change(old, *inputs), tree)
+
+    return jax.jvp(branch, primals, tangents)
+
+
+@jax.custom_batching.custom_vmap
+def _any_run_and_this(condition: Array) -> tuple[Array, Array]:
+    """Whether any run takes the branch, and whether this one keeps the result if so."""
+    return condition, jnp.ones((), bool)
+
+
+@_any_run_and_this.def_vmap
+def _of_batch(size: int, is_batched: Any, conditions: Array) -> Any:
+    # The batch may itself be part of a larger one.
+    any_run, _ = _any_run_and_this(conditions.any())
+    return (any_run, conditions), (False, True)
