@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rpropx._core.sharding import replicate
+from rpropx._core.sharding import keep_whole, replicate
 
 SMALL_PROBLEM = 128  # Up to this many coordinates share one full basis, whatever their tree.
 _SHORT_VECTOR = 1024  # Vectors and scalars up to this length are joined into one block.
@@ -63,10 +63,10 @@ class Blocks:
 
 def flattened(blocks: list[Array]) -> Array:
     """All blocks as one vector."""
-    return jnp.concatenate([replicate(block).ravel() for block in blocks])
+    return jnp.concatenate([keep_whole(replicate(block).ravel()) for block in blocks])
 
 
 def unflattened(vector: Array, like: list[Array]) -> list[Array]:
     """The inverse of `flattened`."""
     pieces = jnp.split(vector, np.cumsum([block.size for block in like])[:-1])
-    return [piece.reshape(block.shape) for piece, block in zip(pieces, like)]
+    return [keep_whole(piece).reshape(block.shape) for piece, block in zip(pieces, like)]

@@ -22,7 +22,7 @@ from rpropx._accelerated.trial import Origin, Trial
 from rpropx._core.leaves import Layout
 from rpropx._core.precision import clip_to_finite, largest_finite, resolution
 from rpropx._core.rule import STATIC, Part, Rule
-from rpropx._core.sharding import compiler_sharded, sharded_alike
+from rpropx._core.sharding import compiler_sharded
 from rpropx._core.step_size import longest_step
 from rpropx._core.vectors import all_of, dot, max_abs
 
@@ -74,9 +74,7 @@ class Accelerated(Rule):
             return [], state
         update = functools.partial(_update, layout, self.finds_units)
         with jax.default_matmul_precision("highest"):
-            result = compiler_sharded(update, (layout.parts, state))(parts, state, value)
-        # The dense model flattens the parameters, and its sharding must not spread back to them.
-        return result if state.dense is None else sharded_alike(result, (layout.parts, state))
+            return compiler_sharded(update, (layout.parts, state))(parts, state, value)
 
 
 def _update(

@@ -11,7 +11,8 @@ from rpropx._accelerated.dense.model import WAITING
 from rpropx._accelerated.judge import Record
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.precision import clip_to_finite
-from rpropx._core.sharding import compiler_sharded, sharded_alike
+from rpropx._core.sharding import compiler_sharded
+from rpropx._core.xla import after
 
 VERSION = 2
 
@@ -65,4 +66,5 @@ def _step_sizes(state: AcceleratedState, origins: list[Array]) -> list[Array]:
             sizes = [jnp.where(waiting, *both) for both in zip(state.limited.step_sizes, sizes)]
     sizes = Blocks(origins).scatter(sizes)
     sizes = [clip_to_finite(size, x.dtype).astype(x.dtype) for size, x in zip(sizes, origins)]
-    return sharded_alike(sizes, origins)
+    # Reading the origins gives the sizes their sharding.
+    return list(map(after, sizes, origins))

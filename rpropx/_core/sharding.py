@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.experimental.shard_alike import shard_alike
 from jax.sharding import PartitionSpec
 
 from rpropx._core.leaves import PyTree
@@ -23,14 +22,15 @@ def replicate(x: Array) -> Array:
     return x if sharding is None else jax.sharding.reshard(x, sharding)
 
 
-def sharded_alike(tree: PyTree, like: PyTree) -> PyTree:
-    """`tree`, sharded as `like` on an automatic mesh, whatever the compiler would prefer."""
+def keep_whole(x: Array) -> Array:
+    """`x`, with a whole copy on each device of an automatic mesh.
 
-    def leaf(x: Array, other: Array) -> Array:
-        is_automatic = jax.typeof(other).sharding.mesh.are_all_axes_auto
-        return shard_alike(x, other)[0] if is_automatic else x
-
-    return jax.tree.map(leaf, tree, like)
+    The compiler would otherwise split it as it likes, and then the parameters to match.
+    """
+    sharding = jax.typeof(x).sharding
+    if not sharding.mesh.are_all_axes_auto:
+        return x
+    return jax.lax.with_sharding_constraint(x, sharding.update(spec=PartitionSpec()))
 
 
 def compiler_sharded(fn: Callable[..., PyTree], results_like: PyTree) -> Callable[..., PyTree]:
