@@ -29,7 +29,7 @@ def test_number_out_of_range(name, argument, values):
     for value in [*values, np.nan]:
         for wrap in (lambda x: x, np.float32, jnp.asarray):
             with pytest.raises(ValueError, match=f"`{argument}` must be .* but got {value}"):
-                getattr(rpropx, name)(**{argument: wrap(value)})
+                OPTIMIZERS[name](**{argument: wrap(value)})
 
 
 @each(RPROPS)
