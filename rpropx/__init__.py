@@ -3,7 +3,7 @@
 from rpropx import plot
 from rpropx._accelerated.api import accelerated_rprop
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._classic.adpbp import AdpBPState
+from rpropx._classic.adpbp.state import AdpBPState
 from rpropx._classic.api import (
     adpbp90a,
     adpbp90b,

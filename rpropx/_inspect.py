@@ -6,7 +6,7 @@ import jax
 import optax
 
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._classic.adpbp import AdpBPState
+from rpropx._classic.adpbp.state import AdpBPState
 from rpropx._classic.elementwise import RpropState
 from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._core.leaves import PyTree

@@ -39,7 +39,7 @@ OPTIMIZERS = {
     "irprop_minus": variant(rpropx.irprop_minus, needs_value=False, local=True, own_kernel=False),
     "irprop_plus": variant(rpropx.irprop_plus, needs_value=True, local=True),
     "irprop_plus_full": variant(rpropx.irprop_plus_full, needs_value=True, local=False),
-    "adpbp90a": variant(rpropx.adpbp90a, needs_value=True, local=True),
+    "adpbp90a": variant(rpropx.adpbp90a, needs_value=True, local=False, own_kernel=False),
     "adpbp90b": variant(rpropx.adpbp90b, needs_value=True, local=False),
     "accelerated_rprop": variant(rpropx.accelerated_rprop, needs_value=False, local=False),
     # On the small problems of these suites, the default has only the dense model. This one starts

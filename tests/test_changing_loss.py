@@ -3,6 +3,7 @@
 The problems are linear regressions, whose solutions NumPy and SciPy compute independently.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +12,16 @@ import numpy as np
 import optax
 import pytest
 from scipy.optimize import nnls
-from support import ACCELERATED, OPTIMIZERS, each, feed, slow, train
+from support import ACCELERATED, CLASSIC, ELEMENTWISE, OPTIMIZERS, each, feed, slow, stepper, train
 
 import rpropx
 
 # The optimizers that undo whole steps. Each takes part in every test with `@every_rule`.
-NAMES = ["irprop_plus_full", "adpbp90b", *ACCELERATED]
+NAMES = ["irprop_plus_full", "adpbp90a", "adpbp90b", *ACCELERATED]
 
 QUICK_COMPILE = True
 SEEDS, ROWS, COLUMNS, CHUNKS = 8, 48, 6, 4
-every_rule = each(NAMES, quick=["irprop_plus_full", "adpbp90b"])
+every_rule = each(NAMES, quick=["irprop_plus_full", "adpbp90a"])
 
 
 @pytest.fixture(params=["float32", pytest.param("float64", marks=slow)])
@@ -104,6 +105,7 @@ def test_resampled_points(make, period, tolerance):
     assert_reaches(run(make(), loss, 400), lambda data: np.full(COLUMNS, 3), tolerance)
 
 
+@slow
 @every_rule
 def test_penalty_that_rises_at_every_step(make):
     def loss(data, w, step):
@@ -155,7 +157,7 @@ def test_lookahead_moves_the_parameters(make, tolerance):
     assert_reaches(jax.jit(jax.vmap(one))(batch, STARTS), Data.fit, tolerance)
 
 
-@every_rule
+@each(NAMES + ELEMENTWISE, quick=["irprop_plus_full", "adpbp90b", "irprop_plus"])
 def test_projection_that_holds_parameters_until_the_loss_changes(make, tolerance):
     """A step size that grew while its parameter was held would throw it far away afterwards."""
 
@@ -178,6 +180,40 @@ def test_mask_with_weight_decay(make, first_step, tolerance):
     assert_reaches(got, lambda data: np.r_[0, 0, Data(data.x[:, 2:], data.y).fit(0.1)], tolerance)
 
 
+@pytest.mark.parametrize("name", ["adpbp90a", pytest.param("adpbp90b", marks=slow)])
+@pytest.mark.parametrize("decay", [0.05, pytest.param(1.0, marks=slow)])
+def test_no_spike_under_weight_decay(name, decay):
+    optimizer = optax.chain(optax.add_decayed_weights(decay), OPTIMIZERS[name]())
+    batch = jax.tree.map(lambda *arrays: np.stack(arrays), *PROBLEMS)
+    paths = jax.jit(jax.vmap(lambda data, w: train(optimizer, data.loss, w, 600)[2]))(batch, STARTS)
+    assert np.abs(paths).max() < 10
+
+
+@slow
+@each([name for name in CLASSIC if name not in ("rprop_plus", "irprop_minus")])
+def test_projected_network_trains_as_with_bounds(make):
+    def late_loss(optimizer, seed):
+        rng = jax.random.split(jax.random.key(seed), 3)
+        x = jax.random.normal(rng[0], (64, 3))
+        y = jnp.tanh(x @ jnp.abs(jax.random.normal(rng[1], (3,)))) + 0.3 * jnp.sin(2 * x[:, 0])
+
+        def loss(w):
+            return ((jnp.tanh(x @ w[:24].reshape(3, 8) + w[24:32]) @ w[32:] / 2 - y) ** 2).mean()
+
+        def body(carry, _):
+            w, state = stepper(optimizer, loss)(*carry)
+            return (jnp.maximum(w, 0), state), loss(carry[0])
+
+        w = jnp.maximum(0.5 * jax.random.normal(rng[2], (40,)), 0)
+        return jax.lax.scan(body, (w, optimizer.init(w)), length=3000)[1][-1000:].min()
+
+    projected, bounded = (
+        jax.jit(jax.vmap(functools.partial(late_loss, optimizer)))(jnp.arange(SEEDS))
+        for optimizer in (make(), make(bounds=(0, None)))
+    )
+    np.testing.assert_array_less(projected, 1.5 * bounded)
+
+
 @slow
 def test_full_backtracking_doubts_without_params(tolerance):
     def loss(data, w, step):
@@ -191,6 +227,7 @@ def test_full_backtracking_doubts_without_params(tolerance):
     ("name", "values", "rejections"),
     [
         ("irprop_plus_full", np.arange(60), 13),
+        ("adpbp90a", np.arange(60), 8),
         ("adpbp90b", np.arange(60) % 2, 24),
         ("adpbp90b", np.arange(60), 9),  # It also rises at the point that an undo returns to.
     ],

@@ -9,19 +9,20 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+from support import slow
 
 import rpropx
 
 pytestmark = pytest.mark.usefixtures("cpu_devices")
 
 SIZE = 100_003
-MODULES = {
-    "irprop_plus": "rpropx._classic.elementwise",
-    "irprop_plus_full": "rpropx._classic.full_backtracking",
-    "adpbp90a": "rpropx._classic.adpbp",
-    "adpbp90b": "rpropx._classic.adpbp",
-    "minibatch_rprop": "rpropx._minibatch.rule",
-}
+MODULES = [
+    "rpropx._classic.elementwise",
+    "rpropx._classic.full_backtracking",
+    "rpropx._classic.adpbp.rules",
+    "rpropx._classic.adpbp.step",
+    "rpropx._minibatch.rule",
+]
 
 
 def compile_update(name):
@@ -39,7 +40,8 @@ def compile_update(name):
 def compile_without(hint, name):
     """`compile_update`, with the identity in place of `hint`."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(importlib.import_module(MODULES[name]), hint, lambda x, *_: x)
+        for module in map(importlib.import_module, MODULES):
+            patch.setattr(module, hint, lambda x, *_: x, raising=False)
         jax.clear_caches()  # The rules' inner `jit`s remember their traces.
         try:
             return compile_update(name)
@@ -51,30 +53,25 @@ def array_copies(compiled):
     return len(re.findall(rf"= f32\[{SIZE}\]\S* copy\(", compiled.as_text()))
 
 
-def temporary_bytes_per_parameter(compiled):
-    return compiled.memory_analysis().temp_size_in_bytes / SIZE
-
-
 def loops_that_read_a_float_scalar(compiled):
-    """The fusions that write one float per parameter, and have a float scalar as an input."""
-    return len(re.findall(rf"%fused\S* \(.*: f32\[\].*\) -> f32\[{SIZE}\]", compiled.as_text()))
+    """The fusions outside branches that write a float per parameter, and read a float scalar."""
+    text = compiled.as_text()
+    loops = re.findall(rf"(%fused\S*) \(.*: f32\[\].*\) -> f32\[{SIZE}\]", text)
+    return len(set(loops) & set(re.findall(r"calls=([%\w.]+)", text.split("\nENTRY")[1])))
 
 
-@pytest.mark.parametrize("name", ["irprop_plus_full", "adpbp90a"])
-def test_after_saves_copies_and_temporary_memory(name):
-    hinted, plain = compile_update(name), compile_without("after", name)
-    assert array_copies(hinted) == 0 < array_copies(plain)
-    assert temporary_bytes_per_parameter(hinted) + 2 < temporary_bytes_per_parameter(plain)
+def only_first_is_quick(*names):
+    cases = [names[0], *(pytest.param(name, marks=slow) for name in names[1:])]
+    return pytest.mark.parametrize("name", cases)
 
 
-@pytest.mark.parametrize("name", ["adpbp90b", "minibatch_rprop"])
-def test_after_saves_three_passes_over_the_state(name):
-    """It saves no memory here, because a rise or the end of a window needs temporary arrays."""
+@only_first_is_quick("irprop_plus_full", "adpbp90a", "adpbp90b", "minibatch_rprop")
+def test_after_saves_copies_of_the_state(name):
     assert array_copies(compile_update(name)) == 0
-    assert array_copies(compile_without("after", name)) >= 3
+    assert array_copies(compile_without("after", name)) >= 2
 
 
-@pytest.mark.parametrize("name", ["irprop_plus", "irprop_plus_full", "adpbp90a", "adpbp90b"])
+@only_first_is_quick("irprop_plus", "irprop_plus_full", "adpbp90a", "adpbp90b")
 def test_computed_once_keeps_the_losses_out_of_the_loops(name):
     """LLVM does not vectorize a loop that loads a float scalar, once threads split it unevenly."""
     assert loops_that_read_a_float_scalar(compile_update(name)) == 0

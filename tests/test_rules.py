@@ -1,5 +1,6 @@
 """The classic rules, step by step."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -16,12 +17,23 @@ TRACES = json.loads((Path(__file__).parent / "data" / "traces.json").read_text()
 nan, inf = np.nan, np.inf
 
 
-@pytest.mark.parametrize("case", TRACES, ids=[case["name"] for case in TRACES])
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, id=case["name"], marks=slow if "quadratic" in case["name"] else ())
+        for case in TRACES
+    ],
+)
 def test_replays_trace(case, x64):
     optimizer = getattr(rpropx, case["optimizer"])(**case["kwargs"])
     x = np.array(case["x"])
     _, path, _ = feed(optimizer, x[0], case["grad"], case["value"])
     np.testing.assert_allclose(path, x[1:], rtol=1e-8, atol=1e-9)
+
+
+@functools.partial(jax.jit, static_argnames="name")
+def updates_of_two_leaves(name, grads, values):
+    return feed(getattr(rpropx, name)(0.1), (0.0, 0.0), (grads, grads), values)[0]
 
 
 @pytest.mark.parametrize(
@@ -53,8 +65,10 @@ def test_replays_trace(case, x64):
     ],
 )
 def test_single_steps_in_each_of_two_leaves(name, grads, values, expected):
-    grads = jnp.array(grads, float)
-    updates, _, _ = feed(getattr(rpropx, name)(0.1), (0.0, 0.0), (grads, grads), values)
+    values = -np.arange(len(grads)) if values is None else values
+    # All cases get one length, so that each rule compiles once.
+    inputs = (np.resize(np.float32(numbers), 5) for numbers in (grads, values))
+    updates = np.array(updates_of_two_leaves(name, *inputs))[:, : len(grads)]
     np.testing.assert_allclose(updates, [expected] * 2, rtol=1e-6, atol=2e-8)
 
 
@@ -73,7 +87,7 @@ def test_scale_by_forms_are_the_negation(name):
     np.testing.assert_array_equal(feed(chain, jnp.zeros(3), grads)[0], expected)
 
 
-@each(RPROPS)
+@each(RPROPS, quick=["irprop_plus"])
 def test_state_shows_the_step_size_after_a_flip(make):
     optimizer = make(0.1, eta_minus=0.3, min_step_size=0.02)
     states = feed(optimizer, 0.0, [1, -1, -1, 1], [1, 2, 1, 2])[2]
@@ -88,7 +102,7 @@ def test_rprops_run_without_params(make):
     assert optimizer.update(1.0, optimizer.init(0.0), value=1.0)[0] == -0.25
 
 
-@each(RPROPS + ADPBPS)
+@each(RPROPS + ADPBPS, quick=["irprop_plus"])
 def test_first_steps_per_parameter(make):
     rates = {"a": 0.5, "b": jnp.array([0.1, 0.2])}
     params = {"a": [jnp.zeros(2), jnp.zeros(())], "b": jnp.zeros((3, 2))}
@@ -100,7 +114,19 @@ def test_first_steps_per_parameter(make):
     np.testing.assert_allclose(updates["b"], [[-0.1, -0.2]] * 3, rtol=1e-6)
 
 
-@each(ELEMENTWISE)
+@each(ELEMENTWISE, quick=["irprop_plus"])
+@pytest.mark.parametrize(("x", "ceiling", "largest"), [(0, None, 0.1), (2, None, 2000), (0, 7, 7)])
+def test_growth_stops_at_a_parameter_that_stays(make, x, ceiling, largest):
+    optimizer, x = make(max_step_size=ceiling), jnp.float32(x)
+
+    def update(_, state):
+        return optimizer.update(jnp.ones_like(x), state, x, value=1.0)[1]
+
+    size = jax.lax.fori_loop(0, 200, update, optimizer.init(x)).step_sizes
+    assert largest <= size < 1.21 * largest
+
+
+@each(ELEMENTWISE, quick=["irprop_plus"])
 def test_automatic_floor_is_a_few_units_in_the_last_place(make):
     sizes = feed(make(), 1000.0, [1, -1] * 100)[2].step_sizes
     assert 2 <= sizes[-1] / np.spacing(np.float32(1000)) <= 16
@@ -118,7 +144,7 @@ def test_undo_of_a_huge_step_finds_the_point_again(make):
     assert path[-1] == 3
 
 
-@each(ELEMENTWISE)
+@each(ELEMENTWISE, quick=["irprop_plus"])
 def test_update_works_in_place_on_four_bytes(make, cpu_devices):
     optimizer, x = make(), jnp.zeros(100_003)
     state = optimizer.init(x)

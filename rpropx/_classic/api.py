@@ -5,7 +5,7 @@ from typing import Any
 import optax
 from jax.typing import ArrayLike
 
-from rpropx._classic.adpbp import AdpBP90a, AdpBP90b
+from rpropx._classic.adpbp.rules import AdpBP90a, AdpBP90b
 from rpropx._classic.elementwise import (
     Elementwise,
     backtrack,
@@ -18,7 +18,7 @@ from rpropx._core import checks
 from rpropx._core.bounds import Bounds, check_bounds
 from rpropx._core.leaves import PyTree
 from rpropx._core.optimizer import Optimizer
-from rpropx._core.step_size import Adaptation, check_adaptation
+from rpropx._core.step_size import check_adaptation
 
 
 def rprop_minus(
@@ -45,7 +45,8 @@ def rprop_minus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
+            one plus 1,000 times the parameter's magnitude.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -65,17 +66,12 @@ def rprop_minus(
         Riedmiller, "Advanced supervised learning in multi-layer perceptrons: from backpropagation
         to adaptive learning algorithms", Computer Standards & Interfaces 16, 1994.
     """
-    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = Elementwise(
-        name="rprop_minus",
-        on_flip=keep_stepping,
-        needs_value=False,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=check_bounds(bounds),
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(rule)
+    return Optimizer.of(
+        Elementwise(name="rprop_minus", on_flip=keep_stepping, needs_value=False, **settings)
+    )
 
 
 def rprop_plus(
@@ -102,7 +98,8 @@ def rprop_plus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
+            one plus 1,000 times the parameter's magnitude.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -122,17 +119,12 @@ def rprop_plus(
         Riedmiller and Braun, "A direct adaptive method for faster backpropagation learning: the
         RPROP algorithm", IEEE International Conference on Neural Networks, 1993.
     """
-    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = Elementwise(
-        name="rprop_plus",
-        on_flip=backtrack,
-        needs_value=False,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=check_bounds(bounds),
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(rule)
+    return Optimizer.of(
+        Elementwise(name="rprop_plus", on_flip=backtrack, needs_value=False, **settings)
+    )
 
 
 def irprop_minus(
@@ -159,7 +151,8 @@ def irprop_minus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
+            one plus 1,000 times the parameter's magnitude.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -180,17 +173,12 @@ def irprop_minus(
         Igel and Hüsken, "Empirical evaluation of the improved Rprop learning algorithms",
         Neurocomputing 50, 2003.
     """
-    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = Elementwise(
-        name="irprop_minus",
-        on_flip=rest,
-        needs_value=False,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=check_bounds(bounds),
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(rule)
+    return Optimizer.of(
+        Elementwise(name="irprop_minus", on_flip=rest, needs_value=False, **settings)
+    )
 
 
 def irprop_plus(
@@ -217,7 +205,8 @@ def irprop_plus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` only keeps it finite.
+        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
+            one plus 1,000 times the parameter's magnitude.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -237,17 +226,12 @@ def irprop_plus(
         Igel and Hüsken, "Empirical evaluation of the improved Rprop learning algorithms",
         Neurocomputing 50, 2003.
     """
-    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = Elementwise(
-        name="irprop_plus",
-        on_flip=backtrack_if_worse,
-        needs_value=True,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=check_bounds(bounds),
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(rule)
+    return Optimizer.of(
+        Elementwise(name="irprop_plus", on_flip=backtrack_if_worse, needs_value=True, **settings)
+    )
 
 
 def irprop_plus_full(
@@ -296,16 +280,10 @@ def irprop_plus_full(
         Igel, Heidrich-Meisner and Glasmachers, "Shark", Journal of Machine Learning Research 9,
         2008, where it is `IRpropPlusFull`.
     """
-    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = FullBacktracking(
-        name="irprop_plus_full",
-        needs_value=True,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=check_bounds(bounds),
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold, bounds
     )
-    return Optimizer.of(rule)
+    return Optimizer.of(FullBacktracking(name="irprop_plus_full", needs_value=True, **settings))
 
 
 def adpbp90a(
@@ -319,7 +297,8 @@ def adpbp90a(
     """Adaptive backpropagation that undoes a bad step and steps on. Needs `params` and `value=`.
 
     A step is v ← g + momentum·v and d = −η·v, with one rate η per coordinate that Rprop's sign rule
-    adapts. If the loss rose, the last step is undone first. Keep it last in a chain.
+    adapts. If the loss rose, the last step is undone first. A loss that the gradient keeps
+    contradicting is treated as in `adpbp90b`. Keep it last in a chain.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.
@@ -346,15 +325,8 @@ def adpbp90a(
     References:
         Silva and Almeida, "Speeding up backpropagation", Advanced Neural Computers, 1990.
     """
-    rule = AdpBP90a(
-        name="adpbp90a",
-        needs_value=True,
-        learning_rate=checks.learning_rate(learning_rate),
-        bounds=check_bounds(bounds),
-        adaptation=check_adaptation(eta_minus, eta_plus),
-        momentum=_check_momentum(momentum),
-    )
-    return Optimizer.of(rule)
+    settings = _adpbp_settings(learning_rate, eta_minus, eta_plus, momentum, bounds)
+    return Optimizer.of(AdpBP90a(name="adpbp90a", needs_value=True, **settings))
 
 
 def adpbp90b(
@@ -400,16 +372,11 @@ def adpbp90b(
         Silva and Almeida, "Acceleration techniques for the backpropagation algorithm", Neural
         Networks: EURASIP Workshop, 1990.
     """
-    rule = AdpBP90b(
-        name="adpbp90b",
-        needs_value=True,
-        learning_rate=checks.learning_rate(learning_rate),
-        bounds=check_bounds(bounds),
-        adaptation=check_adaptation(eta_minus, eta_plus),
-        momentum=_check_momentum(momentum),
-        tolerance=checks.non_negative("tolerance", tolerance, fix="Try 1e-4."),
+    settings = _adpbp_settings(learning_rate, eta_minus, eta_plus, momentum, bounds)
+    tolerance = checks.non_negative("tolerance", tolerance, fix="Try 1e-4.")
+    return Optimizer.of(
+        AdpBP90b(name="adpbp90b", needs_value=True, tolerance=tolerance, **settings)
     )
-    return Optimizer.of(rule)
 
 
 def scale_by_rprop_minus(
@@ -437,18 +404,18 @@ def scale_by_rprop_minus(
         -0.0500
         0.0250
     """
-    adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = Elementwise(
-        name="scale_by_rprop_minus",
-        on_flip=keep_stepping,
-        uphill=True,
-        needs_value=False,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=None,
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold
     )
-    return Optimizer.of(rule)
+    return Optimizer.of(
+        Elementwise(
+            name="scale_by_rprop_minus",
+            on_flip=keep_stepping,
+            uphill=True,
+            needs_value=False,
+            **settings,
+        )
+    )
 
 
 def scale_by_irprop_minus(
@@ -476,35 +443,53 @@ def scale_by_irprop_minus(
         -0.0500
         0.0000
     """
+    settings = _rprop_settings(
+        learning_rate, eta_minus, eta_plus, min_step_size, max_step_size, grad_threshold
+    )
+    return Optimizer.of(
+        Elementwise(
+            name="scale_by_irprop_minus", on_flip=rest, uphill=True, needs_value=False, **settings
+        )
+    )
+
+
+def _rprop_settings(
+    learning_rate: PyTree,
+    eta_minus: Any,
+    eta_plus: Any,
+    min_step_size: Any,
+    max_step_size: Any,
+    grad_threshold: Any,
+    bounds: Bounds | None = None,
+) -> dict[str, Any]:
+    """The checked arguments that all Rprops share, as the fields of their rules."""
     adaptation = check_adaptation(eta_minus, eta_plus, min_step_size, max_step_size)
-    rule = Elementwise(
-        name="scale_by_irprop_minus",
-        on_flip=rest,
-        uphill=True,
-        needs_value=False,
-        learning_rate=_check_first_steps(learning_rate, adaptation),
-        adaptation=adaptation,
-        grad_threshold=_check_threshold(grad_threshold),
-        bounds=None,
+    learning_rate = checks.learning_rate(
+        learning_rate,
+        min_step_size=adaptation.min_step_size,
+        max_step_size=adaptation.max_step_size,
     )
-    return Optimizer.of(rule)
-
-
-def _check_first_steps(learning_rate: PyTree, limits: Adaptation) -> PyTree:
-    return checks.learning_rate(
-        learning_rate, min_step_size=limits.min_step_size, max_step_size=limits.max_step_size
-    )
-
-
-def _check_threshold(grad_threshold: Any) -> Any:
-    """The threshold, or `None` for a plain 0, so that the default compiles no comparison."""
     threshold = checks.non_negative(
         "grad_threshold", grad_threshold, fix="Pass 0 to use every gradient."
     )
-    return None if isinstance(threshold, float) and threshold == 0 else threshold
+    return {
+        "learning_rate": learning_rate,
+        "adaptation": adaptation,
+        # A plain 0 becomes `None`, so that the default compiles no comparison.
+        "grad_threshold": None if isinstance(threshold, float) and threshold == 0 else threshold,
+        "bounds": check_bounds(bounds),
+    }
 
 
-def _check_momentum(momentum: Any) -> Any:
-    return checks.number(
-        "momentum", momentum, is_valid=lambda x: 0 <= x < 1, must_be="in [0, 1)", fix="Try 0.5."
-    )
+def _adpbp_settings(
+    learning_rate: PyTree, eta_minus: Any, eta_plus: Any, momentum: Any, bounds: Bounds | None
+) -> dict[str, Any]:
+    """The checked arguments that both AdpBPs share, as the fields of their rules."""
+    return {
+        "learning_rate": checks.learning_rate(learning_rate),
+        "bounds": check_bounds(bounds),
+        "adaptation": check_adaptation(eta_minus, eta_plus),
+        "momentum": checks.number(
+            "momentum", momentum, is_valid=lambda x: 0 <= x < 1, must_be="in [0, 1)", fix="Try 0.5."
+        ),
+    }

@@ -7,7 +7,6 @@ gradient, and that the parameters went where it sent them. These functions show 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -16,7 +15,7 @@ from rpropx._core.precision import widen
 from rpropx._core.rule import Part
 from rpropx._core.safe_update import safe_update
 from rpropx._core.step_size import automatic_floor
-from rpropx._core.vectors import dot
+from rpropx._core.vectors import total
 
 
 class Suspicion(NamedTuple):
@@ -63,47 +62,34 @@ class Suspicion(NamedTuple):
         longer = jnp.minimum(self.streak + contradicted.astype(self.streak.dtype), hills)
         return Suspicion(streak=jnp.where(fell | interrupted, 0, longer), doubt=doubt)
 
+    def excuses(self, contradicted: Array) -> Array:
+        """Whether a rise of the value is to be ignored."""
+        return contradicted & is_doubted(self.doubt)
 
-def slope(grads: Iterable[Array], steps: list[Array]) -> Array:
+
+def only_if(condition: Array, finding: Callable[[], Any], otherwise: Any = False) -> Any:
+    """A `finding` that reads every coordinate, and so is made only if `condition` holds."""
+    return lax.cond(condition, finding, lambda: otherwise)
+
+
+def slope(grads: Iterable[Array], steps: Iterable[Array]) -> Array:
     """The derivative along a step. It is negative where the gradient points onwards."""
     # One partial derivative that is not finite must not silence all the others.
-    finite = (jnp.where(jnp.isfinite(grad), grad, 0) for grad in grads)
-    return dot(steps, finite)
+    return total(
+        jnp.where(jnp.isfinite(grad), grad.astype(step.dtype) * step, 0)
+        for grad, step in zip(grads, steps)
+    )
 
 
-@jax.jit
 def was_displaced(part: Part, *, start: Array, move: Array) -> Array:
     """Where the parameter is not at the end of `move` from `start`, by more than rounding.
 
     Then the caller has moved it, as a projection, a mask or `optax.lookahead` does.
     """
     update = safe_update(move, part._replace(param=start.astype(part.param.dtype)))
-    miss = widen(part.param) - (start + update.astype(start.dtype))
-    return jnp.abs(miss) > automatic_floor(part.param, start.dtype)
+    return is_visible(widen(part.param) - (start + update.astype(start.dtype)), part)
 
 
-def held_in_place(
-    parts: list[Part], *, starts: list[Array], moves: Callable[[], list[Array]], known: Array
-) -> list[Array]:
-    """Where the caller has put a parameter back to its start, as if it pushed against a face.
-
-    Args:
-        parts: The parts. Without their parameters, nothing counts as held.
-        starts: The points from which the last update moved them.
-        moves: A function that computes those moves.
-        known: Whether `starts` and `moves` describe the last update.
-    """
-
-    def nowhere() -> list[Array]:
-        return [jnp.zeros_like(start, bool) for start in starts]
-
-    def held() -> list[Array]:
-        return [
-            (widen(part.param) == start) & was_displaced(part, start=start, move=move)
-            for part, start, move in zip(parts, starts, moves())
-        ]
-
-    if any(part.param is None for part in parts):
-        return nowhere()
-    # The branch also makes XLA finish this before it overwrites the state, which saves copies.
-    return lax.cond(known, held, nowhere)
+def is_visible(distance: Array, part: Part) -> Array:
+    """Where a `distance` from the parameter is more than rounding."""
+    return jnp.abs(distance) > automatic_floor(part.param, distance.dtype)

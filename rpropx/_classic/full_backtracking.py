@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from rpropx._classic.evidence import Suspicion, held_in_place, slope, was_displaced
-from rpropx._core.doubt import is_doubted, no_doubt
+from rpropx._classic.evidence import Suspicion, only_if, slope, was_displaced
+from rpropx._classic.held import is_held, without_held_growth
+from rpropx._core.doubt import no_doubt
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.loss import Loss, no_value_yet, read_value
 from rpropx._core.packing import RESTED, STEPPED, Step, grad_signs_of, pack, step_sizes_of, unpack
 from rpropx._core.precision import widen
 from rpropx._core.recovery import Recovery, input_failed
 from rpropx._core.rule import Part, Rule
-from rpropx._core.step_size import Adaptation, automatic_floor, compare_signs
+from rpropx._core.step_size import Adaptation, automatic_floor
 from rpropx._core.vectors import all_of
 from rpropx._core.xla import after, computed_once
 
@@ -46,6 +47,7 @@ class FullBacktrackingState(NamedTuple):
         saw_params: Whether the last call had `params`, so that `prev_params` holds them.
         streak: The contradictions in a row that have been put down to hills.
         doubt: The evidence that `value` is not the loss of the gradient.
+        unchecked_calls: The calls that no look for held parameters has covered yet.
         version: The number of this layout, for `rpropx.upgrade`.
     """
 
@@ -58,6 +60,7 @@ class FullBacktrackingState(NamedTuple):
     saw_params: Array
     streak: Array
     doubt: Array
+    unchecked_calls: Array
     version: Array
 
     @property
@@ -147,6 +150,7 @@ class FullBacktracking(Rule):
             saw_params=jnp.zeros((), bool),
             streak=jnp.zeros((), jnp.int32),
             doubt=no_doubt(),
+            unchecked_calls=jnp.zeros((), jnp.int32),
             version=jnp.array(2, jnp.int32),
         )
 
@@ -165,19 +169,14 @@ class FullBacktracking(Rule):
                 prev_param=state.prev_params,
             )
         )
+        sees_params = all(part.param is not None for part in parts)
+        if sees_params:
+            memories, state = self._look_for_holds(state, parts, memories)
         verdict, state = self._judge(loss, state, parts, memories)
-        holds = held_in_place(
-            parts,
-            starts=[memory.prev_param for memory in memories],
-            moves=lambda: [memory.move for memory in memories],
-            known=state.saw_params,
-        )
 
         flags = computed_once(verdict)
         step = functools.partial(_step, adapt=self.adaptation, grad_threshold=self.grad_threshold)
-        outcomes = [
-            step(part, memory, held, flags) for part, memory, held in zip(parts, memories, holds)
-        ]
+        outcomes = [step(part, memory, flags) for part, memory in zip(parts, memories)]
 
         # A failed loss is remembered as the largest number, so the point after it is accepted.
         keep_value = verdict.rejected & ~loss.failed
@@ -190,8 +189,21 @@ class FullBacktracking(Rule):
             prev_params=layout.join(outcome.prev_param for outcome in outcomes),
             accepted_value=jnp.where(keep_value, state.accepted_value, loss.value),
             undid=verdict.rejected | loss.failed,
-            saw_params=jnp.array(all(part.param is not None for part in parts)),
+            saw_params=jnp.array(sees_params),
         )
+
+    def _look_for_holds(
+        self, state: FullBacktrackingState, parts: list[Part], memories: list[_Memory]
+    ) -> tuple[list[_Memory], FullBacktrackingState]:
+        packed_steps, unchecked_calls = without_held_growth(
+            [memory.packed for memory in memories],
+            [functools.partial(_shrink_held, *pair) for pair in zip(parts, memories)],
+            adaptation=self.adaptation,
+            unchecked_calls=state.unchecked_calls,
+            can_look=state.saw_params,
+        )
+        memories = [memory._replace(packed=new) for memory, new in zip(memories, packed_steps)]
+        return memories, state._replace(unchecked_calls=unchecked_calls)
 
     def _judge(
         self, loss: Loss, state: FullBacktrackingState, parts: list[Part], memories: list[_Memory]
@@ -202,11 +214,8 @@ class FullBacktracking(Rule):
         rose = worse & ~loss.failed
 
         # 2. Guard against stalls. The guards read every coordinate, so they run only after a rise.
-        rise = lax.cond(
-            rose,
-            lambda: self._examine(parts, memories, state.saw_params),
-            lambda: _Rise._make(jnp.zeros((), bool) for _ in _Rise._fields),
-        )
+        no_rise = _Rise._make(False for _ in _Rise._fields)
+        rise = only_if(rose, lambda: self._examine(parts, memories, state.saw_params), no_rise)
         suspicion = Suspicion(streak=state.streak, doubt=state.doubt).reviewed(
             contradicted=rise.contradicted,
             fell=fell,
@@ -214,7 +223,7 @@ class FullBacktracking(Rule):
             interrupted=rose & ~rise.contradicted,
             changed=rise.shortest & rise.contradicted,
         )
-        excused = rise.displaced | rise.shortest | (rise.contradicted & is_doubted(suspicion.doubt))
+        excused = rise.displaced | rise.shortest | suspicion.excuses(rise.contradicted)
         verdict = _Verdict(
             loss_failed=loss.failed,
             rejected=worse & ~excused,
@@ -224,16 +233,17 @@ class FullBacktracking(Rule):
 
     def _examine(self, parts: list[Part], memories: list[_Memory], saw_params: Array) -> _Rise:
         offsets = [memory.offset for memory in memories]
-        grads = (part.significant_grad(self.grad_threshold) for part in parts)
+        end_slope = slope((part.significant_grad(self.grad_threshold) for part in parts), offsets)
         repeats = functools.partial(
             _would_repeat, adapt=self.adaptation, grad_threshold=self.grad_threshold
         )
-        moved = ~all_of(offset == 0 for offset in offsets)
+        shortest = all_of(map(_is_shortest, parts, offsets))
         return _Rise(
             displaced=saw_params & ~all_of(map(_has_arrived, parts, memories)),
-            contradicted=slope(grads, offsets) < 0,
-            shortest=all_of(map(_is_shortest, parts, offsets)) & moved,
-            would_repeat=all_of(map(repeats, parts, memories)),
+            contradicted=end_slope < 0,
+            shortest=only_if(shortest, lambda: ~all_of(offset == 0 for offset in offsets)),
+            # A step is repeated only if no partial derivative points back.
+            would_repeat=only_if(~(end_slope > 0), lambda: all_of(map(repeats, parts, memories))),
         )
 
 
@@ -241,7 +251,6 @@ class FullBacktracking(Rule):
 def _step(
     part: Part,
     memory: _Memory,
-    held: Array,
     verdict: _Verdict,
     *,
     adapt: Adaptation,
@@ -249,13 +258,12 @@ def _step(
 ) -> _Outcome:
     accepted = unpack(memory.packed)
     grad = part.significant_grad(grad_threshold)
-    offset = jnp.where(held, 0, memory.offset)
-    recovery = Recovery(failed=input_failed(grad, verdict.loss_failed), moved=offset != 0)
+    recovery = Recovery(failed=input_failed(grad, verdict.loss_failed), moved=memory.offset != 0)
     grad = recovery.zero_where_failed(grad)
 
     # 3. Adapt the step size, against the sign at the accepted point. A rejected point grows none.
-    signs = compare_signs(grad, accepted.grad_sign)
-    can_move = (part.box.projected_gradient(part.param, grad) != 0) & ~held
+    signs = accepted.compared_with(grad)
+    can_move = part.box.projected_gradient(part.param, grad) != 0
     size = adapt(
         accepted.size,
         grow=signs.agree & ~verdict.rejected & can_move,
@@ -268,7 +276,7 @@ def _step(
     downward = jnp.where(keep_sign, accepted.downward, grad > 0)
     kind = jnp.where(keep_sign, accepted.kind, jnp.where(grad != 0, STEPPED, RESTED))
     packed = pack(Step(size=size, downward=downward, kind=kind))
-    undo = jnp.where(verdict.rejected | recovery.failed, -offset, 0)
+    undo = jnp.where(verdict.rejected | recovery.failed, -memory.offset, 0)
 
     # 5. Step from the accepted point, against the gradient that was just received.
     step = _descend(part, grad, size=unpack(packed).size, undo=undo)
@@ -288,11 +296,17 @@ def _descend(part: Part, grad: Array, *, size: Array, undo: Array) -> Array:
 
 
 @jax.jit
+def _shrink_held(part: Part, memory: _Memory, packed: Array, adapt: Adaptation) -> Array:
+    held, last = is_held(part, start=memory.prev_param, move=memory.move), unpack(packed)
+    return pack(last._replace(size=adapt(last.size, shrink=held, param=part.param)))
+
+
+@jax.jit
 def _would_repeat(part: Part, memory: _Memory, *, adapt: Adaptation, grad_threshold: Any) -> Array:
     """Whether the step that follows a rejection equals the rejected one."""
     accepted = unpack(memory.packed)
     grad = part.significant_grad(grad_threshold)
-    flip = compare_signs(grad, accepted.grad_sign).flip
+    flip = accepted.compared_with(grad).flip
     size = adapt(accepted.size, shrink=flip, param=part.param)
     # Packing rounds the size, and the rejected step was made with a rounded one.
     size = unpack(pack(Step.at_rest(size))).size

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rpropx._core.leaves import PyTree, by_parts
+from rpropx._core.step_size import Signs
 
 # The two kinds that all rules share. A rule may give 2 and 3 meanings of its own.
 RESTED = 0  # The coordinate did not move, and remembers no sign.
@@ -46,6 +47,11 @@ class Step(NamedTuple):
         """The remembered sign of the gradient, which is 0 unless the kind is `STEPPED`."""
         one = jnp.ones_like(self.size)
         return jnp.where(self.kind == STEPPED, jnp.where(self.downward, one, -one), 0)
+
+    def compared_with(self, grad: Array) -> Signs:
+        """Where `grad` has the remembered sign, and where the other. A NaN has neither."""
+        along = grad * self.grad_sign  # A product with ±1 cannot underflow.
+        return Signs(agree=along > 0, flip=along < 0)
 
 
 @jax.jit

@@ -43,9 +43,15 @@ def smallest_normal(dtype: Any) -> float:
     return float(jnp.finfo(dtype).tiny)
 
 
+def clip(x: Array, lower: Any, upper: Any) -> Array:
+    """`jnp.clip` for limits that are not NaN, which takes a CPU one instruction for each side."""
+    x = jnp.where(x < lower, lower, x)
+    return jnp.where(x > upper, upper, x)
+
+
 def clip_to_finite(x: Array, dtype: Any) -> Array:
     """`x` within the finite range of `dtype`. It keeps its own dtype."""
-    return jnp.clip(x, -largest_finite(dtype), largest_finite(dtype))
+    return clip(x, -largest_finite(dtype), largest_finite(dtype))
 
 
 def rounded(x: Array, dtype: Any) -> Array:

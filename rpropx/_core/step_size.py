@@ -23,10 +23,8 @@ class Signs(NamedTuple):
 
 def compare_signs(a: Array, b: Array) -> Signs:
     """The papers test the sign of a·b. That product can underflow, so this compares directly."""
-    return Signs(
-        agree=(a > 0) & (b > 0) | (a < 0) & (b < 0),
-        flip=(a > 0) & (b < 0) | (a < 0) & (b > 0),
-    )
+    along_b, b_has_sign = jnp.where(b < 0, -a, a), (b < 0) | (b > 0)
+    return Signs(agree=b_has_sign & (along_b > 0), flip=b_has_sign & (along_b < 0))
 
 
 class Adaptation(NamedTuple):

@@ -11,7 +11,12 @@ from rpropx._core.precision import widen
 
 def dot(a: Iterable[Array], b: Iterable[Array]) -> Array:
     """The inner product. It is no matrix product, so that no device lowers its precision."""
-    return _stack(jnp.sum(x * y.astype(x.dtype)) for x, y in zip(map(widen, a), b)).sum()
+    return total(x * y.astype(x.dtype) for x, y in zip(map(widen, a), b))
+
+
+def total(parts: Iterable[Array]) -> Array:
+    """The sum of all entries."""
+    return _stack(map(jnp.sum, parts)).sum()
 
 
 def max_abs(parts: Iterable[Array]) -> Array:

@@ -1,6 +1,6 @@
 """Identities that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what each buys."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +10,22 @@ Flags = TypeVar("Flags")
 
 
 def computed_once(flags: Flags) -> Flags:
-    """A pytree of scalar flags, kept out of the loops over the parameters that read them.
+    """A pytree of up to eight scalar flags, kept out of the loops that read them.
 
     XLA would recompute them from their float operands inside each loop, and LLVM does not vectorize
     such a loop when its length does not divide evenly among the threads. XLA fuses nothing across a
-    branch, so each flag passes through one.
+    branch, so the flags pass through one, as the bits of a byte.
     """
 
-    def through_branches() -> Flags:
-        return jax.tree.map(lambda flag: lax.cond(flag, lambda: True, lambda: False), flags)
+    def through_a_branch() -> Flags:
+        treedef: Any
+        (first, *others), treedef = jax.tree.flatten(flags)
+        bits = [flag.astype(jnp.uint8) << i for i, flag in enumerate(others, start=1)]
+        byte = sum(bits, jnp.uint8(0))
+        byte = lax.cond(first, lambda: byte | 1, lambda: byte)
+        return treedef.unflatten(byte & (1 << i) != 0 for i in range(treedef.num_leaves))
 
-    return lax.platform_dependent(cpu=through_branches, default=lambda: flags)
+    return lax.platform_dependent(cpu=through_a_branch, default=lambda: flags)
 
 
 def after(x: Array, earlier: Array) -> Array:

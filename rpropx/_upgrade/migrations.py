@@ -20,7 +20,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._classic.adpbp import AdpBPState
+from rpropx._classic.adpbp.state import AdpBPState
 from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._minimize.result import RunState
 from rpropx._upgrade import accelerated, classic, run_state

@@ -1,0 +1,1 @@
+"""Silva and Almeida's adaptive backpropagation: momentum descent with one rate per coordinate."""
