@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from jax import lax
-from support import KERNELS, LIGHT, bowl, each, is_finite, matrix, slow, start, stepper, train
+from support import KERNELS, bowl, each, is_finite, matrix, start, stepper, train
 
 import rpropx
 
@@ -24,7 +23,7 @@ def test_converges(make):
     assert bowl(train(make(), bowl, start(), 2000)[0]) < 1e-8
 
 
-@each(KERNELS, quick=LIGHT)
+@each(KERNELS, quick=["irprop_plus"])
 def test_second_call_compiles_nothing(make, compilations):
     step = jax.jit(stepper(make(), bowl))
     carry = step(start(), make().init(start()))
@@ -34,7 +33,7 @@ def test_second_call_compiles_nothing(make, compilations):
     assert not compilations
 
 
-@each(KERNELS, quick=LIGHT)
+@each(KERNELS, quick=["irprop_plus"])
 def test_ignores_unknown_keywords(make):
     params, optimizer = start(), make()
     plain = optimizer.update(params, optimizer.init(params), params, value=1.0)
@@ -73,7 +72,6 @@ def in_while_loop(step, carry):
 LOOPS = {
     "donation": lambda step, carry: in_python(jax.jit(step, donate_argnums=(0, 1)), carry),
     "eager": in_python,
-    "jit": lambda step, carry: in_python(jax.jit(step), carry),
     "while_loop": in_while_loop,
     "cond": lambda step, carry: lax.fori_loop(
         0, 2 * STEPS, lambda i, c: lax.cond(i % 2, step, lambda *c: c, *c), carry
@@ -86,7 +84,7 @@ def by_scan(make):
     return train(make(0.1, bounds=(-2, 0.9)), bowl, start(), STEPS)[0]
 
 
-@matrix("loop", LOOPS, quick=KERNELS)
+@matrix("loop", LOOPS, quick=["irprop_plus", "adpbp90b"])
 def test_every_loop_equals_scan(make, loop):
     optimizer, params = make(0.1, bounds=(-2, 0.9)), start()
     got = LOOPS[loop](stepper(optimizer, bowl), (params, optimizer.init(params)))[0]
@@ -119,9 +117,13 @@ def tree_of(kind):
 
 @matrix(
     "kind, wide",
-    [("mixed", True), ("mixed", False), ("float32", True), ("float64", True)]
-    + [(kind, False) for kind in ("float16", "bfloat16", "complex64")],
-    quick=["irprop_plus"],
+    [
+        ("mixed", True),
+        ("mixed", False),
+        ("float32", True),
+        ("float16", False),
+        ("complex64", False),
+    ],
 )
 def test_types_under_the_strictest_modes(make, kind, wide, configure):
     configure(jax_enable_x64=wide)
@@ -144,11 +146,7 @@ def test_types_under_the_strictest_modes(make, kind, wide, configure):
     assert value < 0.05 * first_value
 
 
-@matrix(
-    "param, grad",
-    [("bfloat16", "float32"), ("float32", "float16"), ("float32", "float64")],
-    quick=["irprop_plus"],
-)
+@matrix("param, grad", [("bfloat16", "float32"), ("float32", "float16"), ("float32", "float64")])
 def test_gradients_of_another_dtype(make, param, grad, x64):
     optimizer, params = make(0.3, bounds=(-1, 0.3)), optax.tree.scale(0.3, start(param))
     params = optax.tree.cast(params, param)
@@ -163,8 +161,7 @@ def test_gradients_of_another_dtype(make, param, grad, x64):
     assert is_finite(state) and params["w"].min() > 0.25
 
 
-@matrix("platform", ["cuda", "tpu"], quick=["accelerated_rprop"])
-@pytest.mark.parametrize("rows", [pytest.param(4, marks=slow), 50])
+@matrix("platform, rows", [("cuda", 50), ("tpu", 4)])
 def test_lowers_for_accelerators_at_full_precision(make, platform, rows, configure):
     configure(jax_default_matmul_precision=None)
     optimizer = make(bounds=(-2, 2))

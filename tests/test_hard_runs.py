@@ -74,7 +74,7 @@ def test_parameters_of_any_scale(make, scale):
     np.testing.assert_allclose(x, scale, rtol=1e-3)
 
 
-@each(RPROPS + ADPBPS, quick=LIGHT)
+@each(RPROPS + ADPBPS, quick=["irprop_plus"])
 def test_step_size_never_reaches_zero(make):
     sizes = feed(make(), 0.0, [1, -1] * 5000 + [1] * 50)[2].step_sizes
     assert sizes.min() > 0
@@ -89,7 +89,9 @@ def test_endless_slope_stays_finite(make, dtype):
 
 
 @matrix(
-    "dtype, x0, goal, weight", [("bfloat16", 256, 300, 1), ("float16", 1, 2, 1e-4)], quick=LIGHT
+    "dtype, x0, goal, weight",
+    [("bfloat16", 256, 300, 1), ("float16", 1, 2, 1e-4)],
+    quick=["irprop_plus", "minibatch_rprop"],
 )
 def test_half_precision_converges_to_its_precision(make, dtype, x0, goal, weight):
     def loss(x):
@@ -118,7 +120,7 @@ def test_ends_exactly_on_the_face(make):
     np.testing.assert_allclose(x[1], 0.5, atol=1e-3)
 
 
-@each(RPROPS + ADPBPS, quick=LIGHT)
+@each(RPROPS + ADPBPS, quick=["irprop_plus"])
 def test_step_size_does_not_grow_against_a_face(make):
     sizes = feed(make(0.5, bounds=(None, 1)), 0.9, [-1] * 20)[2].step_sizes
     np.testing.assert_array_equal(sizes, 0.5)
@@ -154,7 +156,7 @@ def test_only_inexact_leaves_train(make):
     assert all(leaf.size for leaf in jax.tree.leaves(state))  # Orbax refuses empty arrays.
 
 
-@each(KERNELS)
+@each(KERNELS, quick=LIGHT)
 @pytest.mark.parametrize("empty", [{}, (), {"a": None}])
 def test_empty_tree(make, empty):
     updates, state = make().update(empty, make().init(empty), empty, value=1.0)
@@ -162,9 +164,7 @@ def test_empty_tree(make, empty):
     assert jax.tree.leaves(state)  # Orbax refuses empty states.
 
 
-@each(
-    [*CLASSIC, "accelerated_rprop", "accelerated_limited", "minibatch_rprop"], quick=["irprop_plus"]
-)
+@each([*CLASSIC, "accelerated_rprop", "accelerated_limited", "minibatch_rprop"], quick=())
 def test_derivatives_with_respect_to_settings(make, x64):
     settings = {"learning_rate": 0.11} | (
         {"eta_plus": 1.3} if make.__name__ in RPROPS + ADPBPS else {}
@@ -181,7 +181,7 @@ def test_derivatives_with_respect_to_settings(make, x64):
         assert derivatives[name] != 0
 
 
-@each(NEED_VALUE + ACCELERATED, quick=LIGHT)
+@each(NEED_VALUE + ACCELERATED, quick=["irprop_plus"])
 def test_float32_parameters_see_a_float64_rise(make, x64):
     grads = jnp.array([1, -1], "float32")
     states = feed(make(), jnp.float32(0), grads, [1e6, 1e6 + 0.01])[2]

@@ -151,6 +151,7 @@ def test_misfits_of_an_old_layout(layouts):
         rpropx.upgrade(through_msgpack(rpropx.adpbp90a().init(start())), like)
 
 
+@pytest.mark.slow
 def test_each_state_carries_the_version_that_its_migrations_lead_to():
     states = [make().init(1.0) for make in OPTIMIZERS.values()]
     states.append(rpropx.accumulate(rpropx.irprop_plus(), 2).init(1.0))

@@ -132,7 +132,10 @@ def test_opens_whole(name, files):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param(name, marks=() if name.endswith("bounded") else slow) for name in UNCHANGED],
+    [
+        pytest.param(n, marks=() if re.match("(?!minimize).*bounded$", n) else slow)
+        for n in UNCHANGED
+    ],
 )
 def test_continues(name, files):
     assert_continues(name, opened(name, files["orbax"][name]))
@@ -319,9 +322,8 @@ def test_a_corrupted_leaf_is_not_what_was_learned(name, dropped, files):
     assert noticed == {path for path in named_leaves(saved) if not re.search(dropped, path)}
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name == SMALL else slow) for name in ACCELERATED[:-1]]
-)
+@slow
+@pytest.mark.parametrize("name", ACCELERATED[:-1])
 def test_a_migrated_run_goes_on_ahead_of_a_fresh_one(name, files):
     """The valley is so easy that a fresh state catches up, so the lead is a mean over the run."""
     run, (params, state) = RUNS[name], opened(name, files["msgpack"][name])

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from jax.flatten_util import ravel_pytree
-from support import CLASSIC, KERNELS, slow
+from support import CLASSIC, slow
 
 import rpropx
 
@@ -85,9 +85,8 @@ TREES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in KERNELS else slow) for name in CLASSIC]
-)
+@slow
+@pytest.mark.parametrize("name", CLASSIC)
 @settings(
     derandomize=True,
     deadline=None,

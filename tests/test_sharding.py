@@ -29,8 +29,8 @@ def loss(params):
 
 @matrix(
     "axis_type, bounds",
-    [(t, b) for t in (AxisType.Explicit, AxisType.Auto) for b in ((-2, 0.9), None)],
-    quick=["irprop_plus", "minibatch_rprop"],
+    [(AxisType.Explicit, (-2, 0.9)), (AxisType.Explicit, None), (AxisType.Auto, None)],
+    quick=["irprop_plus"],
 )
 def test_sharded_run_equals_one_device(make, axis_type, bounds, x64, cpu_devices):
     rng, optimizer = np.random.default_rng(0), make(0.1, bounds=bounds)

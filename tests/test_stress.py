@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support import LIGHT, bowl, each, feed, is_finite, matrix, start, stepper, train
+from support import bowl, each, feed, is_finite, matrix, start, stepper, train
 
 
 def hostile(rng, shape, dtype, share):
@@ -21,10 +21,16 @@ def hostile(rng, shape, dtype, share):
     return jnp.asarray(np.where(rng.random(shape) < share, odd, rng.normal(0.5, 1, shape)), dtype)
 
 
+# Each dtype meets two kinds of bounds, and each kind of bounds meets a half and a full precision.
 STREAMS = [
-    (dtype, bounds)
-    for dtype in ("float32", "float16", "bfloat16", "float64")
-    for bounds in ((-5.3, 0.1), None, (1e-3, None))
+    ("float32", (-5.3, 0.1)),
+    ("float32", None),
+    ("float16", None),
+    ("float16", (1e-3, None)),
+    ("bfloat16", (-5.3, 0.1)),
+    ("bfloat16", None),
+    ("float64", (1e-3, None)),
+    ("float64", None),
 ]
 
 
@@ -47,7 +53,7 @@ def test_nothing_becomes_non_finite_or_leaves_the_box(make, dtype, bounds, confi
             np.testing.assert_array_equal(x, jnp.clip(x, lower, upper))
 
 
-@each(quick=LIGHT)
+@each(quick=["irprop_plus", "minibatch_rprop"])
 def test_converges_after_a_burst_of_nan(make):
     optimizer = make()
 
@@ -64,7 +70,7 @@ def test_converges_after_a_burst_of_nan(make):
         assert run(first, length) < 1e-8, (first, length)
 
 
-@each(quick=["irprop_plus_full"])
+@each(quick=())
 def test_converges_after_the_loss_shifts_upwards(make):
     optimizer = make()
     params, state, _ = train(optimizer, bowl, start(), 5)

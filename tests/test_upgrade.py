@@ -209,7 +209,10 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=() if name == "a tree" else pytest.mark.slow) for name in RUNS],
+)
 def test_run_state(name):
     optimizer, params, options = RUNS[name]
     like = run_state(optimizer, params, **options)
