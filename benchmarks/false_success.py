@@ -53,13 +53,13 @@ def goes_lower(evaluate, x, bounds, first_loss):
     return False
 
 
-def outcomes(loss, start, bounds):
+def outcomes(loss, start, bounds, methods):
     """Each solver's `success` and whether the judge goes lower, and the result of `minimize`."""
     evaluate = jax.jit(jax.value_and_grad(loss))
     start, first_loss = np.asarray(start), float(evaluate(start)[0])
     ours = rpropx.minimize(loss, start, bounds=bounds)
     answers = {"`minimize`": (ours.success, ours.params)}
-    for method in ("BFGS", "L-BFGS-B"):
+    for method in methods:
         theirs = with_scipy(evaluate, start, bounds, method)
         answers[f"SciPy's {method}"] = theirs.success, theirs.x
     judged = {
@@ -69,10 +69,10 @@ def outcomes(loss, start, bounds):
     return judged, ours
 
 
-def report(title, runs):
+def report(title, runs, methods):
     counts, shares = collections.defaultdict(collections.Counter), []
     for name, *problem in runs:
-        judged, ours = outcomes(*problem)
+        judged, ours = outcomes(*problem, methods)
         for solver, outcome in judged.items():
             counts[solver][outcome] += 1
         success, is_beaten = judged["`minimize`"]
@@ -107,13 +107,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--nist", metavar="FOLDER", help="fit the .dat files in this folder")
     parser.add_argument("--cutest", nargs="*", choices=cutest.NAMES, metavar="NAME")
+    parser.add_argument("--no-scipy", action="store_true", help="judge only `minimize`")
     arguments = parser.parse_args()
+    methods = () if arguments.no_scipy else ("BFGS", "L-BFGS-B")
+    # Nearly all the time would go into compiling, and nothing here is timed.
+    jax.config.update("jax_disable_most_optimizations", True)
     jax.config.update("jax_enable_x64", True)
     print(table.machine(), "\n")
     if arguments.nist is not None:
-        report("NIST", nist_runs(arguments.nist))
+        report("NIST", nist_runs(arguments.nist), methods)
     if arguments.cutest is not None:
-        report("CUTEst", cutest_runs(arguments.cutest or cutest.NAMES))
+        report("CUTEst", cutest_runs(arguments.cutest or cutest.NAMES), methods)
 
 
 if __name__ == "__main__":

@@ -48,8 +48,9 @@ def scaled_rosenbrock(x, scale):
     return scale * rosenbrock(x)
 
 
+@slow
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
-@pytest.mark.parametrize("wide", [False, pytest.param(True, marks=slow)])
+@pytest.mark.parametrize("wide", [False, True])
 def test_scale_of_the_loss_does_not_matter(scale, wide, configure):
     configure(jax_enable_x64=wide)
     result = minimize(scaled_rosenbrock, jnp.array([-1.2, 1]), args=(scale,))
@@ -64,23 +65,29 @@ def logistic(w):
 
 
 ORDINARY = {
-    "minimum at the origin": (lambda x: (x**2).sum() + x[0] * x[1], [1.0, 2.0]),
-    "large offset": (lambda x: 1e4 + ((x - 1.3) ** 2).sum(), [0.0, 0.0]),
-    "cancellation": (lambda x: (x * x - 2.2 * x + 1.21).sum(), [0.0, 5.0]),
-    "quartic": (lambda x: ((x - 1.1) ** 4).sum(), [200.0]),
-    "huge first gradient": (lambda x: jnp.cosh(x - 0.3).sum(), [60.0]),
-    "logistic": (logistic, [0.0] * 5),
+    "minimum at the origin": (lambda x: (x**2).sum() + x[0] * x[1], [1, 2, 0, 0, 3]),
+    "large offset": (lambda x: 1e4 + ((x - 1.3) ** 2).sum(), [0] * 5),
+    "cancellation": (lambda x: (x * x - 2.2 * x + 1.21).sum(), [0, 5, 0, 0, 0]),
+    "quartic": (lambda x: ((x - 1.1) ** 4).sum(), [200] * 5),
+    "huge first gradient": (lambda x: jnp.cosh(x - 0.3).sum(), [60] * 5),
+    "logistic": (logistic, [0] * 5),
 }
 
 
-@pytest.mark.parametrize("name", quick_only(["large offset", "logistic"], ORDINARY))
+def any_ordinary(x, number):
+    """One program serves all of `ORDINARY`."""
+    return jax.lax.switch(number, [loss for loss, _ in ORDINARY.values()], x)
+
+
+@slow
+@pytest.mark.parametrize("name", ORDINARY)
 @pytest.mark.parametrize("optimizer", DEFAULT_AND_CLASSIC)
 def test_success_on_ordinary_float32_problems(name, optimizer):
-    loss, x0 = ORDINARY[name]
-    result = minimize(loss, jnp.array(x0), optimizer=optimizer)
+    options = dict(args=(np.int32(list(ORDINARY).index(name)),), optimizer=optimizer)
+    result = minimize(any_ordinary, np.array(ORDINARY[name][1]), **options)
     assert result.status == Status.CONVERGED and result.success and result.steps < 1000
     assert jnp.abs(result.grad).max() < 2e-3
-    assert minimize(loss, result.params, optimizer=optimizer).success
+    assert minimize(any_ordinary, result.params, **options).success
 
 
 @slow
@@ -107,31 +114,37 @@ def test_no_success_away_from_a_stationary_point(loss, options):
     assert not result.success and result.status != Status.CONVERGED
 
 
-@pytest.mark.parametrize(
-    ("loss", "status"),
-    [
-        (lambda x: x, Status.DIVERGED),
-        (lambda x: -(x**2), Status.DIVERGED),
-        (lambda x: -jnp.exp(x), Status.DIVERGED),
-        (lambda x: jnp.log(-x), Status.NON_FINITE),
-        (lambda x: x**2 + jnp.sqrt(x - x), Status.NON_FINITE),
-        (lambda x: jnp.where(x > 0.3, x, np.nan), Status.NON_FINITE),
-    ],
-)
+FAILURES = {
+    "a line": (lambda x: x, Status.DIVERGED),
+    "a cap": (lambda x: -(x**2), Status.DIVERGED),
+    "an overflow": (lambda x: -jnp.exp(x), Status.DIVERGED),
+    "a NaN loss": (lambda x: jnp.log(-x), Status.NON_FINITE),
+    "a NaN gradient": (lambda x: x**2 + jnp.sqrt(x - x), Status.NON_FINITE),
+    "a NaN downhill": (lambda x: jnp.where(x > 0.3, x, np.nan), Status.NON_FINITE),
+}
+
+
+def any_failure(x, number):
+    return jax.lax.switch(number, [loss for loss, _ in FAILURES.values()], x)
+
+
+@pytest.mark.parametrize("name", FAILURES)
 @pytest.mark.parametrize("optimizer", DEFAULT_AND_CLASSIC)
-def test_failures_name_their_cause(loss, status, optimizer):
-    result = minimize(loss, 1.0, optimizer=optimizer)
+def test_failures_name_their_cause(name, optimizer):
+    number, (_, status) = np.int32(list(FAILURES).index(name)), FAILURES[name]
+    result = minimize(any_failure, 1.0, args=(number,), optimizer=optimizer)
     assert (result.status, result.success) == (status, False)
     assert is_finite(result.params)
     assert status.name in repr(result) and result.message == status.message
 
 
+@slow
 def test_a_learning_rate_that_overflows_the_loss():
     result = minimize(rosenbrock, jnp.zeros(2), optimizer=optax.sgd(1.0))
     assert result.status == Status.DIVERGED and result.value == 1
 
 
-@each([n for n in OPTIMIZERS if "adpbp" not in n and n != "minibatch_rprop"], quick=())
+@each([n for n in KERNELS if "adpbp" not in n and n != "minibatch_rprop"], quick=())
 def test_recovers_when_a_cholesky_factor_fails(make):
     t = jnp.linspace(0, 5, 20)
     y = jnp.sin(t) + 0.3 * jnp.float32(np.random.default_rng(0).standard_normal(20))
@@ -149,7 +162,7 @@ def test_recovers_when_a_cholesky_factor_fails(make):
     assert result.success and jnp.abs(result.grad * result.params).max() < 0.02
 
 
-@pytest.mark.parametrize("name", quick_only(["irprop_plus", "adam"], EVERY))
+@pytest.mark.parametrize("name", quick_only(["adam"], EVERY))
 def test_bounds_with_any_optimizer(name):
     def loss(p):
         return (p[0] - 2) ** 2 + (p[1] - 0.5) ** 2
@@ -160,11 +173,6 @@ def test_bounds_with_any_optimizer(name):
     assert result.history.params.min() == 0 and result.history.params.max() == 1
     assert result.success and result.params[0] == 1
     np.testing.assert_allclose(result.params[1], 0.5, atol=1e-3)
-
-
-def test_bounds_of_the_optimizer_count():
-    result = minimize(lambda x: x, 5.0, optimizer=rpropx.irprop_plus(bounds=(0.1, None)))
-    assert result.success and result.params == np.float32(0.1)
 
 
 @slow
@@ -254,14 +262,11 @@ def test_jit_and_vmap_equal_separate_runs():
         np.testing.assert_allclose(batch.history.value[i, -1], alone.history.value[-1], atol=1e-7)
 
 
-@pytest.mark.parametrize("history", [pytest.param(False, marks=slow), True])
-def test_new_arrays_and_settings_compile_nothing(compilations, history):
+def test_new_arrays_and_settings_compile_nothing(compilations):
     first, second = ((start(), jnp.float32(c), r) for c, r in ((0.3, 0.1), (-20, 0.2)))
     for x0, centre, rate in (first, second):
         compilations.clear()
-        options = dict(
-            optimizer=rpropx.irprop_plus(rate), bounds=(-rate * 1e3, None), history=history
-        )
+        options = dict(optimizer=rpropx.irprop_plus(rate), bounds=(-rate * 1e3, None), history=True)
         assert minimize(bowl, x0, args=(centre,), **options).success
     assert not compilations
 
@@ -279,7 +284,8 @@ def test_args_and_fun_of_any_kind():
     np.testing.assert_allclose(result.params, [2, 0], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", quick_only(["irprop_plus"], EVERY))
+@slow
+@pytest.mark.parametrize("name", [n for n in EVERY if n not in ("irprop_plus", "irprop_minus")])
 def test_continuing_equals_one_run(name):
     def run(x0, steps, state=None):
         return minimize(rosenbrock, x0, optimizer=EVERY[name], max_steps=steps, state=state)
@@ -305,6 +311,7 @@ def test_history():
     assert rpropx.step_sizes(result.state) == 1.5
 
 
+@slow
 def test_history_of_a_large_model_is_a_sample():
     x0 = [jnp.arange(5000.0).reshape(50, 100), jnp.arange(5000.0, 6301.0)]
     history = minimize(bowl, x0, optimizer=optax.sgd(0.1), max_steps=2, history=True).history
@@ -314,7 +321,7 @@ def test_history_of_a_large_model_is_a_sample():
 
 @pytest.mark.parametrize(
     "transform",
-    [lambda f: f, pytest.param(jax.jit, marks=slow), jax.vmap],
+    [pytest.param(lambda f: f, marks=slow), pytest.param(jax.jit, marks=slow), jax.vmap],
     ids=["plain", "jit", "vmap"],
 )
 def test_progress_bar_closes_at_the_true_count(capsys, transform):

@@ -273,6 +273,8 @@ def test_a_long_list_is_optimized_as_one_array(optimizer):
         (dict(x0={"a": "1"}), r"`x0\['a'\]` must be a number"),
         (dict(fun=lambda x, n: jnp.ones(n) @ x, args=(np.int64(2),)), r"`args\[0\]`.*`int\(n\)`"),
         (dict(fun=lambda x, n: x[:n].sum(), args=(np.int64(2),)), r"`args\[0\]`.*`int\(n\)`"),
+        (dict(fun=lambda x: np.exp(x).sum()), "`jax.numpy` in place of NumPy"),
+        (dict(fun=lambda x: (x**2).sum(), x0=[1, 2]), r"`jnp.array\(x0\)`"),
         (dict(args=(np.array([10**12]),)), r"`args\[0\]`.*32 bits"),
         (dict(bounds=[(0, 1), (3, 2), (0, 1)], x0=np.ones(3)), "lower <= upper"),
         (dict(bounds=(np.array([0, 5]), [1, 4])), "lower <= upper"),
@@ -286,6 +288,6 @@ def test_mistakes(options, message):
 
 def test_a_state_of_another_optimizer():
     state = jax.eval_shape(lambda: minimize(bowl, 1.0).state)
-    state = jax.tree.map(jnp.zeros_like, state)
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state)
     with pytest.raises(ValueError, match="RpropState that does not fit this `optimizer`"):
-        minimize(bowl, 1.0, optimizer=optax.adam(0.1), state=state)
+        jax.eval_shape(lambda: minimize(bowl, 1.0, optimizer=optax.adam(0.1), state=state))

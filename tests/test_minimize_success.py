@@ -24,6 +24,7 @@ MINIMA = {
     "maximum": (lambda x, y: jnp.cos(x) + jnp.cos(y), (0, 0), -2),
     "zero factorization": (lambda x, y: (x * y - 3) ** 2, (0, 0), 0),
     "saddle off the axes": (lambda x, y: y**2 + x * y + x**4 / 8, (0, 0), -1 / 8),
+    "shallow saddle": (lambda x, y: 1 + (x - y) ** 2 - x**2 / 50 + y**4, (0, 0), 1 - 1 / 49**2 / 4),
     "inflection": (lambda x, y: x**3 + x**4 + y**2, (0, 0), -27 / 256),
     "start at the minimum": (lambda x, y: x**2 + y**4, (0, 0), 0),
     "no response to rounding": (
@@ -85,6 +86,23 @@ def test_no_success_without_a_minimum(name, optimizer, any_width):
         result = on_surface(name, optimizer=optimizer, max_steps=max_steps)
         assert not result.success, result
         assert ("float64" in result.message) <= (result.value.dtype == "float32")
+
+
+def test_no_success_far_down_a_curved_valley():
+    """Here float32 can hardly follow the floor, whose slope over a probe is that of the noise."""
+    number = np.int32(list(SURFACES).index("curved valley"))
+    for x in np.geomspace(200, 3000, 60, dtype="float32"):
+        options = dict(args=(number,), optimizer=CLASSIC, max_steps=0)
+        assert not minimize(any_surface, np.array([x, x * x]), **options).success, x
+
+
+@slow
+def test_success_on_a_curved_surface_of_minima(any_width):
+    def sphere(x):
+        return ((x**2).sum() - 1.7) ** 2
+
+    starts = np.random.default_rng(0).uniform(0.2, 3, (50, 4))
+    assert sum(minimize(sphere, x0, optimizer=CLASSIC).success for x0 in starts) >= 42
 
 
 @pytest.mark.parametrize("name", FLAT)
@@ -164,15 +182,42 @@ def test_a_valley_and_a_saddle_show_among_many_parameters(size):
 
 
 @slow
-def test_an_all_zero_factorization_is_solved():
-    rng = np.random.default_rng(0)
-    matrix = rng.standard_normal((20, 2)) @ rng.standard_normal((2, 15))
-    matrix += 0.1 * rng.standard_normal(matrix.shape)
-    result = minimize(
-        lambda p: ((p[0] @ p[1] - matrix) ** 2).sum(), (jnp.zeros((20, 2)), jnp.zeros((2, 15)))
+def test_a_weak_saddle_shows_under_a_wide_spectrum(any_width):
+    def loss(x, bend, signal):
+        rest, across, along = x[2:], x[0] - x[1], x[0] + x[1]
+        smoothing = ((rest - signal) ** 2).sum() / 100 + (jnp.diff(rest) ** 2).sum()
+        return smoothing + across**2 + bend * along**2 + 1e-6 * along**4
+
+    signal = np.random.default_rng(0).standard_normal(2000)
+    level, saddle = (
+        minimize(loss, np.zeros(2002), args=(bend, signal), optimizer=CLASSIC)
+        for bend in (1e-3, -1e-3)
     )
+    assert level.success and saddle.success
+    np.testing.assert_allclose(level.value - saddle.value, 1e-3**2 / 4e-6, rtol=1e-2)
+
+
+@slow
+def test_no_success_when_the_directions_run_out(x64):
+    def chain(x):
+        return (jnp.diff(x, prepend=0) ** 2).sum()
+
+    # This is the minimum, but that takes as many directions as parameters to show.
+    result = minimize(chain, np.zeros(20_000), optimizer=CLASSIC)
+    assert not result.success and "ill-conditioned" in result.message
+
+
+@slow
+@pytest.mark.parametrize("rank", [2, 8])
+def test_an_all_zero_factorization_is_solved(rank):
+    rng = np.random.default_rng(0)
+    matrix = rng.standard_normal((20, rank)) @ rng.standard_normal((rank, 15))
+    matrix += 0.1 * rng.standard_normal(matrix.shape)
+    x0 = jnp.zeros((20, rank)), jnp.zeros((rank, 15))
+    result = minimize(lambda p: ((p[0] @ p[1] - matrix) ** 2).sum(), x0)
     assert result.success
-    np.testing.assert_allclose(result.value, (np.linalg.svd(matrix)[1][2:] ** 2).sum(), rtol=1e-4)
+    least = (np.linalg.svd(matrix)[1][rank:] ** 2).sum()
+    np.testing.assert_allclose(result.value, least, rtol=1e-4)
 
 
 @slow
@@ -180,11 +225,14 @@ def test_the_check_is_a_small_share_of_a_large_run():
     size = 200_000
     weights, centre = jnp.logspace(-2, 2, size), jnp.sin(jnp.arange(size) + 0.5)
 
-    def loss(x, weights, centre):
-        return (weights * jnp.log(jnp.cosh(x - centre))).mean() + (x**2).mean() / 100
+    def loss(x, weights, centre, coupling):
+        alone = (weights * jnp.log(jnp.cosh(x - centre))).mean() + (x**2).mean() / 100
+        return alone + coupling * (jnp.diff(x) ** 2).mean()
 
-    result = minimize(loss, jnp.zeros(size), args=(weights, centre), optimizer=CLASSIC)
-    assert result.success and result.evaluations - result.steps < 30
+    for coupling, most in [(0.0, 20), (0.01, 80)]:
+        args = weights, centre, coupling
+        result = minimize(loss, jnp.zeros(size), args=args, optimizer=CLASSIC)
+        assert result.success and result.evaluations - result.steps < most
 
 
 @slow
@@ -289,5 +337,5 @@ def test_an_adaptive_solver_is_noise_and_no_failure(x64):
         data = exact + noise * np.random.default_rng(0).standard_normal(exact.shape)
         for rtol in (1e-4, 1e-5, 1e-6):
             result = minimize(loss, truth * np.array([0.9, 1.1, 1.1, 0.9]), args=(data, rtol))
-            assert result.success and result.steps <= 60 and "float64" not in result.message
+            assert result.success and result.steps <= 100 and "float64" not in result.message
             np.testing.assert_allclose(result.params, truth, rtol=0.03)

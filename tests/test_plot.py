@@ -61,12 +61,14 @@ def test_step_sizes():
     np.testing.assert_array_equal(plot.step_sizes(run()).lines[0].get_ydata(), [3, 3, 1.5, 1.5])
 
 
+@slow
 def test_a_batch_of_runs():
     ax = plot.losses({"starts": jax.vmap(run)(jnp.array([1.0, 2.0]))})
     assert [line.get_ydata()[0] for line in ax.lines] == [4, 7]
     assert len(ax.get_legend().get_texts()) == 1
 
 
+@slow
 def test_mistakes():
     with pytest.raises(ValueError, match="history=True"):
         plot.losses(run(history=False))

@@ -16,10 +16,12 @@ from rpropx._core.leaves import PyTree, spread
 from rpropx._core.optimizer import Optimizer
 from rpropx._minimize import drive
 from rpropx._minimize.call import Call, check_args
+from rpropx._minimize.derivatives import refusing_derivatives
 from rpropx._minimize.programs import program_for
 from rpropx._minimize.progress import bar_class
 from rpropx._minimize.result import Result, RunState
-from rpropx._minimize.run import Limits, Run
+from rpropx._minimize.run import NO_END, Limits, Run
+from rpropx._minimize.static import has_tracers
 from rpropx._minimize.variables import Variables, as_arrays, variables_of
 
 
@@ -88,16 +90,18 @@ def minimize(
     )
     params = variables.pack(x0)
     _check_state(state, params)
+    if state is not None:
+        params = state.best
     with program_for(call) as program:
-        run = program.start(params, state, history_rows=drive.BUFFER_ROWS if history else None)
-        leaves = jax.tree.leaves((run.pending, run.status, program.traced, limits, state))
-        is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
-        ended = None if is_traced else drive.from_python(program, run, limits, tqdm=tqdm)
-        if ended is not None:
-            return _result(ended, variables)
-        if history:
-            run = program.start(params, state, history_rows=limits.max_steps + 1)
-        return _result(drive.while_traced(program, run, limits, tqdm=tqdm), variables)
+        if not has_tracers((program.traced, params, state, limits)):
+            run = program.start(params, history_rows=drive.BUFFER_ROWS if history else None)
+            if program.is_concrete(run, limits):
+                return _result(drive.from_python(program, run, state, limits, tqdm=tqdm), variables)
+        rows = limits.max_steps + 1 if history else None
+        run = refusing_derivatives(
+            lambda: program.solve(params, state, limits, history_rows=rows, tqdm=tqdm)
+        )
+        return _result(run, variables)
 
 
 def _optimizer(optimizer: Any) -> optax.GradientTransformation:
@@ -160,7 +164,7 @@ def _result(run: Run, variables: Variables) -> Result:
         aux=best.aux,
         steps=run.steps,
         evaluations=run.evaluations,
-        status=run.status,
+        status=run.phase,
         success=run.success,
         state=RunState(
             opt_state=run.opt_state,
@@ -177,7 +181,7 @@ def _result(run: Run, variables: Variables) -> Result:
 
 def _limits(max_steps: Any, gtol: Any, history: bool) -> Limits:
     if history or not isinstance(max_steps, jax.core.Tracer):
-        max_steps = min(checks.count("max_steps", max_steps, at_least=0), np.iinfo(np.int32).max)
+        max_steps = min(checks.count("max_steps", max_steps, at_least=0), NO_END)
     if gtol is not None:
         fix = "None runs to the limit of the precision."
         gtol = checks.number("gtol", gtol, is_valid=lambda x: x >= 0, must_be="at least 0", fix=fix)

@@ -7,10 +7,10 @@ from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.precision import cast, largest_finite, widen, working_dtype
 from rpropx._core.vectors import all_of
 from rpropx._minimize import stopping
-from rpropx._minimize.check.state import either
+from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding
 from rpropx._minimize.objective import Point, layout_of, negligible_move, parts_of
-from rpropx._minimize.run import Limits, Run
+from rpropx._minimize.run import Limits, Phase, Run
 
 _ROUNDING_IN_EPS = 8  # A loss is rounded by about so many times eps.
 # A smaller relative fall is no progress. What is left then, one Newton step of the check gets.
@@ -20,37 +20,49 @@ _SAME_LEVEL = 1e-4  # Losses that differ by this share count as level.
 
 
 def after_step(run: Run, point: Point, limits: Limits) -> Run:
-    """`run`, once the optimizer's step has led to `point`."""
+    """`run` after `point`, if that is its start or the outcome of a step. Otherwise it stays."""
     tally, layout = run.tally, layout_of(point.params)
+    is_step = run.is_in(Phase.STEP)
+    is_news = is_step | run.is_in(Phase.START)
+    is_first = is_news & ~run.best.is_usable
     xs, before = layout.split(point.params), layout.split(run.current.params)
     # An optimizer whose own parameters are lost cannot recover, and -inf cannot be improved on.
     lost = ~all_of(jnp.isfinite(x) | (x == old) for x, old in zip(xs, before))
     unbounded = point.value == -jnp.inf
-    better = is_better(point, run.best, limits) & ~lost
+    better = is_news & is_better(point, run.best, limits) & ~lost
 
     value = cast(point.value, tally.milestone.dtype)
     least = _least_progress(point, value, tally.start_value)
     negligible = map(negligible_move, xs, layout.split(run.reach))
     progress = better & (value < tally.milestone - least) & ~_is_within(point, run.best, negligible)
     failures = jnp.where(point.is_usable, 0, tally.failures + 1)
-    tally = tally._replace(
+    stepped = tally._replace(
         steps=tally.steps + 1,
-        idle=jnp.where(progress, 0, tally.idle + 1),
-        next_check=jnp.where(
-            progress, stopping.next_check(jnp.int32(0), tally.probes), tally.next_check
-        ),
-        milestone=jnp.where(progress, value, tally.milestone),
-        failures=jnp.where(lost | unbounded, stopping.MAX_FAILURES, failures),
+        idle=tally.idle + 1,
+        failures=jnp.where(lost, stopping.MAX_FAILURES, failures),
         overflowed=unbounded | lost & jnp.isinf(run.current.value),
-        finding=jnp.where(better, int(Finding.UNCHECKED), tally.finding),
     )
-    best = either(better, point, run.best)
-    return run._replace(
-        current=point,
+    tally = either(is_step, stepped, tally)
+    first_check = stopping.next_check(jnp.int32(0), tally.probes)
+    renewed = tally._replace(idle=jnp.int32(0), next_check=first_check, milestone=value)
+    tally = either(progress | is_first, renewed, tally)
+    tally = tally._replace(
+        # No optimizer leaves a point without a gradient, so there is no reason to wait.
+        next_check=jnp.where(better & (point.grad_norm == 0), tally.idle, tally.next_check),
+        finding=jnp.where(better, int(Finding.UNCHECKED), tally.finding),
+        start_value=jnp.where(is_first, value, tally.start_value),
+    )
+
+    best = either(better | is_first, point, run.best)
+    run = run._replace(
+        current=either(is_news, point, run.current),
         best=best,
         reach=extended_reach(run.reach, best.params),
         tally=tally,
-        steps=run.steps + 1,
+        steps=jnp.where(is_step, run.steps + 1, run.steps),
+    )
+    return run._replace(
+        phase=jnp.where(is_news, stopping.after_step(facts(run, limits)), run.phase)
     )
 
 
@@ -66,13 +78,12 @@ def is_better(new: Point, old: Point, limits: Limits) -> Array:
 def extended_reach(reach: PyTree, params: PyTree) -> PyTree:
     layout = layout_of(params)
     sizes = [jnp.where(jnp.isfinite(x), jnp.abs(widen(x)), 0) for x in layout.split(params)]
-    return layout.join(sizes if reach is None else map(jnp.maximum, sizes, layout.split(reach)))
+    return layout.join(map(jnp.maximum, sizes, layout.split(reach)))
 
 
 def facts(run: Run, limits: Limits) -> stopping.Facts:
     tally, best = run.tally, run.best
     return stopping.Facts(
-        finding=tally.finding,
         idle=tally.idle,
         next_check=tally.next_check,
         has_gtol=jnp.asarray(limits.gtol is not None),
@@ -82,7 +93,15 @@ def facts(run: Run, limits: Limits) -> stopping.Facts:
         is_out_of_steps=run.steps >= limits.max_steps,
         has_failed=tally.failures >= stopping.MAX_FAILURES,
         has_overflowed=tally.overflowed,
+    )
+
+
+def report(run: Run) -> stopping.Report:
+    return stopping.Report(
+        finding=run.tally.finding,
+        is_last=run.is_in(Phase.LAST_PROBE),
         has_run_away=_has_run_away(run),
+        is_negative=run.best.value < 0,
         is_settled=_is_settled(run),
     )
 

@@ -1,6 +1,6 @@
 """The arguments of one call of `minimize`, and the checked loss that they define."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -43,21 +43,36 @@ class Call(NamedTuple):
         return value, aux
 
     def _output(self, params: PyTree) -> Any:
+        x = self.variables.unpack(params)
         try:
-            return self.fun(self.variables.unpack(params), *self.args)
-        except (TypeError, IndexError, ValueError) as error:
-            names = [
-                f"`args{jax.tree_util.keystr(path)}`"
-                for path, leaf in jax.tree.leaves_with_path(self.args)
-                if isinstance(leaf, Array) and leaf.ndim == 0 and _is_whole(leaf)
-            ]
-            if not names or "trace" not in str(error).lower():
-                raise
-            raise TypeError(
-                "`fun` needs the value of something that is traced. If that is "
-                f"{' or '.join(names)}, pass it as a Python number, as in `int(n)`. "
-                "NumPy and JAX scalars are traced, so they cannot set a shape, a slice or a branch."
-            ) from error
+            return self.fun(x, *self.args)
+        except (TypeError, IndexError, ValueError, AttributeError) as error:
+            if hints := " ".join(_hints(error, x, self.args)):
+                raise TypeError(f"`fun` raised the error above. {hints}") from error
+            raise
+
+
+def _hints(error: Exception, x: PyTree, args: tuple) -> Iterator[str]:
+    """The likely causes of an error in a `fun` that was written for SciPy."""
+    text = str(error).lower()
+    if isinstance(error, jax.errors.TracerArrayConversionError):
+        yield "`fun` is traced by JAX, so it has to use `jax.numpy` in place of NumPy and SciPy."
+    if type(x) in (list, tuple) and type(x).__name__ in text:
+        yield (
+            f"`fun` gets its parameters in the form of `x0`, which is a {type(x).__name__}. To get "
+            "an array, pass `jnp.array(x0)`."
+        )
+    names = [
+        f"`args{jax.tree_util.keystr(path)}`"
+        for path, leaf in jax.tree.leaves_with_path(args)
+        if isinstance(leaf, Array) and leaf.ndim == 0 and _is_whole(leaf)
+    ]
+    if names and "trace" in text:
+        yield (
+            f"If `fun` needs the value of {' or '.join(names)}, pass it as a Python number, as in "
+            "`int(n)`. NumPy and JAX scalars are traced, so they cannot set a shape, a slice or a "
+            "branch."
+        )
 
 
 def check_args(args: Any) -> tuple:

@@ -1,5 +1,6 @@
 """What happens when someone differentiates `minimize`: an error that says what to do instead."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,13 +8,18 @@ import jax
 from rpropx._core.leaves import PyTree
 
 
+def refusing_derivatives(compute: Callable[[], PyTree]) -> PyTree:
+    """`compute()`, which raises as soon as a derivative reaches anything that it closes over."""
+    converted, closed_over = jax.closure_convert(compute)
+    return converted(*_refuse_derivatives(closed_over))
+
+
 @jax.custom_jvp
-def refuse_derivatives(tree: PyTree) -> PyTree:
-    """The identity, which raises as soon as a derivative passes through it."""
+def _refuse_derivatives(tree: PyTree) -> PyTree:
     return tree
 
 
-@refuse_derivatives.defjvp
+@_refuse_derivatives.defjvp
 def _refuse(primals: Any, tangents: Any) -> Any:
     raise TypeError(
         "`rpropx.minimize` cannot be differentiated: steps that follow signs carry no derivative "

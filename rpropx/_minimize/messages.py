@@ -7,6 +7,7 @@ _MISSES_GTOL = (
     "At a local minimum, but the noise of the loss keeps the gradient above `gtol`. Raise `gtol`, "
     "or leave it out."
 )
+_JUST_IN_TIME = "Reached the step limit, and the best point is a local minimum."
 _LEVEL = "The loss stays level along some direction, so other parameters fit as well as these."
 _EMPTY_BOX = (
     "No point lies inside `bounds`: a lower bound exceeds its upper one, or one is NaN. The bounds "
@@ -43,6 +44,8 @@ def message(status: Status, finding: Finding, *, value: float, noise: float, bit
         return _EMPTY_BOX
     if status == Status.CONVERGED and not is_minimum:
         return _MEETS_GTOL
+    if status == Status.STEP_LIMIT and is_minimum:
+        return _JUST_IN_TIME
     if status not in (Status.CONVERGED, Status.NO_PROGRESS):
         return status.message
 

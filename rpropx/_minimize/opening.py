@@ -7,16 +7,17 @@ from jax import Array
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
 from rpropx._core.vectors import max_abs
-from rpropx._minimize import history, stopping
-from rpropx._minimize.bookkeeping import extended_reach, is_better
-from rpropx._minimize.check.state import blank, either
+from rpropx._minimize import history
+from rpropx._minimize.bookkeeping import extended_reach
+from rpropx._minimize.check.bundle import Bundle
+from rpropx._minimize.check.state import blank
 from rpropx._minimize.check.vector import as_vector
-from rpropx._minimize.derivatives import refuse_derivatives
+from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding
-from rpropx._minimize.objective import Point, parts_of
+from rpropx._minimize.objective import parts_of
 from rpropx._minimize.problem import Problem, strongly_typed
 from rpropx._minimize.result import RunState, fresh_state
-from rpropx._minimize.run import RUNNING, Limits, Phase, Run
+from rpropx._minimize.run import Phase, Run
 
 # Another compilation of the same loss may round it differently, by about so many times eps.
 _SAME_LOSS_IN_EPS = 16
@@ -24,88 +25,70 @@ _SAME_LOSS_IN_EPS = 16
 _OUTGROWN = 100
 
 
-def start(problem: Problem, x0: PyTree, state: RunState | None, *, history_rows: int | None) -> Run:
+def start(problem: Problem, x0: PyTree, *, history_rows: int | None) -> Run:
     """A run that is about to evaluate its first point."""
-    objective, phase = problem.objective, Phase.START if state is None else Phase.RESUME
-    if state is None:
-        x0 = objective.project(strongly_typed(x0))
-        state = fresh_state(problem.init(x0), x0)
-    else:
-        state = strongly_typed(state)
-        _check_optimizer(state, jax.eval_shape(problem.init, state.current))
-    current, best = (objective.project(params) for params in (state.current, state.best))
-    shapes = jax.eval_shape(objective.evaluate, best)
+    objective = problem.objective
+    x0 = objective.project(strongly_typed(x0))
+    state = fresh_state(problem.init(x0), x0)
+    shapes = jax.eval_shape(objective.evaluate, x0)
     unknown = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, leaf.dtype), shapes)
-    unknown = unknown._replace(params=best, value=unknown.value + jnp.inf)
-    run = Run(
-        pending=best,
-        phase=jnp.int32(int(phase)),
-        current=unknown._replace(params=current),
+    unknown = unknown._replace(params=x0, value=unknown.value + jnp.inf)
+    reach, x = extended_reach(state.reach, x0), as_vector(parts_of(x0), unknown)
+    tally = state.tally._replace(
+        start_size=cast(max_abs(parts_of(reach)), state.tally.start_size.dtype),
+        finding=jnp.where(objective.is_empty(x0), int(Finding.EMPTY_BOX), state.tally.finding),
+    )
+    rows = None if history_rows is None else history.start(unknown, state.opt_state, history_rows)
+    return Run(
+        phase=jnp.int32(int(Phase.START)),
+        pending=x0,
+        current=unknown,
         best=unknown,
         opt_state=state.opt_state,
-        reach=state.reach,
+        reach=reach,
         moved=state.moved,
-        tally=state.tally,
-        check=blank(as_vector(parts_of(best), unknown)),
+        tally=tally,
+        check=Bundle.of(blank(x)),
         lowest=unknown,
         steps=jnp.int32(0),
         evaluations=jnp.int32(0),
-        status=jnp.int32(RUNNING),
         success=jnp.zeros((), bool),
         version=state.version,
-        history=None,
+        history=rows,
     )
-    if history_rows is not None:
-        run = run._replace(history=history.start(run.current, run.opt_state, history_rows))
-    return refuse_derivatives(run)
 
 
-def absorb(problem: Problem, run: Run, point: Point, limits: Limits) -> tuple[Run, Array]:
-    """`run` after one of its first evaluations, and whether its optimizer has to start afresh.
+def resume(problem: Problem, fresh: Run, state: RunState) -> Run:
+    """The run that `state` saved. `fresh` is a new run, which has evaluated its best point.
 
-    A saved state has its points evaluated anew, because `fun` or `args` may have changed. If the
-    best one gives what it gave before, the run goes on as if it had never been cut.
+    If that point gives what it gave before, the run goes on as if it had never been cut. Otherwise
+    `fun` or `args` has changed, and only the optimizer goes on, or `fresh` takes its place.
     """
-    saved = run.tally
-    is_resumed = run.best.is_usable
-    is_same = _is_close(run.best.value, saved.value) & _is_close(
-        run.best.grad_norm, saved.grad_norm
-    )
-    is_same &= is_resumed
-
+    state = strongly_typed(state)
+    _check_optimizer(state, fresh.opt_state)
+    saved, best = state.tally, fresh.best
+    is_same = _is_close(best.value, saved.value) & _is_close(best.grad_norm, saved.grad_norm)
     # An optimizer that had come to rest has shrunk its steps to nothing.
-    had_ended = saved.next_check == 0
-    had_ended |= saved.failures >= stopping.MAX_FAILURES
-    is_outgrown = cast(run.best.grad_norm, saved.grad_norm.dtype) > _OUTGROWN * saved.grad_norm
-    restarts = is_resumed & ~is_same & (had_ended | is_outgrown & problem.is_bare)
-    # A restart is a new run from the earlier result, and so forgets the last point.
-    takes_point = is_better(point, run.best, limits) & ~restarts | ~is_resumed
-    best = either(takes_point, point, run.best)
+    is_outgrown = cast(best.grad_norm, saved.grad_norm.dtype) > _OUTGROWN * saved.grad_norm
+    restarts = best.is_usable & ~is_same & (saved.has_ended | is_outgrown & problem.is_bare)
 
-    reach = either(
-        restarts, extended_reach(None, best.params), extended_reach(run.reach, best.params)
-    )
-    value = cast(best.value, saved.value.dtype)
-    fresh = fresh_state(None, best.params).tally._replace(
-        steps=jnp.where(restarts, 0, saved.steps),
-        next_check=jnp.int32(stopping.FIRST_WAIT),
-        failures=jnp.where(best.is_usable, 0, jnp.int32(stopping.MAX_FAILURES)),
-        milestone=value,
-        start_value=value,
-        start_size=cast(max_abs(parts_of(reach)), value.dtype),
-    )
     # No `success` rests on an earlier check, since a change of the loss can go unnoticed.
-    kept = saved._replace(finding=fresh.finding)
-    tally = either(is_same, kept, fresh)
-    is_empty = problem.objective.is_empty(point.params)
-    tally = tally._replace(finding=jnp.where(is_empty, int(Finding.EMPTY_BOX), tally.finding))
-
-    started = run._replace(
-        current=either(restarts, best, point), best=best, reach=reach, tally=tally
+    kept = saved._replace(
+        finding=fresh.tally.finding, next_check=jnp.where(saved.has_ended, 0, saved.next_check)
     )
-    resuming = run._replace(best=point, pending=run.current.params)
-    is_first = run.is_in(Phase.RESUME)
-    return either(is_first, resuming, started), restarts & ~is_first
+    warm = fresh.tally._replace(steps=saved.steps)
+    current = problem.objective.project(state.current)
+    resumed = fresh._replace(
+        phase=jnp.int32(int(Phase.START)),
+        pending=current,
+        current=best._replace(params=current),
+        opt_state=state.opt_state,
+        reach=extended_reach(state.reach, best.params),
+        moved=state.moved,
+        tally=either(is_same, kept, warm),
+        version=state.version,
+    )
+    return either(restarts, fresh, resumed)
 
 
 def _is_close(new: Array, saved: Array) -> Array:

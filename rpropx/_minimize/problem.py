@@ -81,10 +81,10 @@ class Problem(NamedTuple):
         return optax.tree.cast_like(layout.join(parts, others=grad), grad)
 
 
-def line_search_evaluations(opt_state: Any) -> Array:
-    """How often the last update evaluated the loss itself, as Optax's line searches report it."""
+def line_search_evaluations(opt_state: Any) -> list[Array]:
+    """How often each of Optax's line searches evaluated the loss in the last update."""
     found = optax.tree.get_all_with_path(opt_state, "num_linesearch_steps")
-    return sum((jnp.int32(count) for _, count in found), jnp.int32(0))
+    return [jnp.int32(count) for _, count in found]
 
 
 def strongly_typed(tree: PyTree) -> PyTree:

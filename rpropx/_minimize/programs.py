@@ -8,6 +8,7 @@ traced. All that JAX has cached for them goes when the `Program` goes.
 import collections
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import weakref
 from collections.abc import Iterator
@@ -16,17 +17,24 @@ from typing import Any, NamedTuple
 import jax
 
 from rpropx._core.leaves import PyTree
-from rpropx._minimize import loop, opening
+from rpropx._minimize import loop, opening, whole
 from rpropx._minimize.call import Call
 from rpropx._minimize.fingerprint import Fingerprint, fingerprint
 from rpropx._minimize.problem import Problem
 from rpropx._minimize.result import RunState
 from rpropx._minimize.run import Limits, Run
-from rpropx._minimize.static import Static, combine, partition
+from rpropx._minimize.static import Static, combine, has_tracers, partition
 
 # A function that lives on may be called with ever new settings. Only the latest programs are kept.
 _MOST_PROGRAMS = 32
 _STATIC: contextvars.ContextVar[Static] = contextvars.ContextVar("static")
+
+
+@dataclasses.dataclass
+class Pace:
+    """How many evaluations fit into one stretch of a run. Until that is known, it is one."""
+
+    evaluations: int = 1
 
 
 class Program:
@@ -42,14 +50,24 @@ class Program:
             call = combine(traced, _STATIC.get())
             return Problem.of(call, functools.partial(value_and_grad, traced), params)
 
-        def start(traced: list[Any], x0: PyTree, state: RunState | None, rows: int | None) -> Run:
-            return opening.start(problem(traced, x0), x0, state, history_rows=rows)
+        def start(traced: list[Any], x0: PyTree, history_rows: int | None) -> Run:
+            return opening.start(problem(traced, x0), x0, history_rows=history_rows)
+
+        def resume(traced: list[Any], run: Run, state: RunState) -> Run:
+            return opening.resume(problem(traced, run.pending), run, state)
 
         def advance(traced: list[Any], run: Run, limits: Limits, until: Any) -> Run:
-            return loop.advance(problem(traced, run.best.params), run, limits, until=until)
+            return loop.advance(problem(traced, run.pending), run, limits, until=until)
 
-        self.start = jax.jit(start, static_argnames="rows")
+        def solve(traced: list[Any], x0: PyTree, *inputs: Any, **options: Any) -> Run:
+            return whole.solve(problem(traced, x0), x0, *inputs, **options)
+
+        self.start = jax.jit(start, static_argnames="history_rows")
+        self.resume = jax.jit(resume)
         self.advance = jax.jit(advance)
+        self.solve = jax.jit(solve, static_argnames=("history_rows", "tqdm"))
+        self.paces: dict[Any, Pace] = collections.defaultdict(Pace)
+        self.closes_over_tracers: bool | None = None
 
 
 class Bound(NamedTuple):
@@ -58,11 +76,31 @@ class Bound(NamedTuple):
     program: Program
     traced: list[Any]
 
-    def start(self, x0: PyTree, state: RunState | None, *, history_rows: int | None) -> Run:
-        return self.program.start(self.traced, x0, state, rows=history_rows)
+    def start(self, x0: PyTree, *, history_rows: int | None) -> Run:
+        return self.program.start(self.traced, x0, history_rows)
+
+    def resume(self, run: Run, state: RunState) -> Run:
+        return self.program.resume(self.traced, run, state)
 
     def advance(self, run: Run, limits: Limits, *, until: Any) -> Run:
         return self.program.advance(self.traced, run, limits, until)
+
+    def solve(self, x0: PyTree, state: RunState | None, limits: Limits, **options: Any) -> Run:
+        return self.program.solve(self.traced, x0, state, limits, **options)
+
+    def pace(self, params: PyTree) -> Pace:
+        """That of the last call with the same shapes, so that a small fit takes one stretch."""
+        leaves = jax.tree.leaves((self.traced, params))
+        return self.program.paces[tuple(getattr(leaf, "shape", ()) for leaf in leaves)]
+
+    def is_concrete(self, run: Run, limits: Limits) -> bool:
+        """Whether `run` can be watched from Python. A closure may hide a tracer until it is run."""
+        if has_tracers(run.phase):
+            return False
+        if self.program.closes_over_tracers is None:
+            jaxpr = jax.make_jaxpr(functools.partial(self.advance, until=1))(run, limits)
+            self.program.closes_over_tracers = has_tracers(jaxpr.consts)
+        return not self.program.closes_over_tracers
 
 
 class _Entry(NamedTuple):

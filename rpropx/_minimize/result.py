@@ -32,9 +32,8 @@ class Tally(NamedTuple):
     Attributes:
         steps: The updates of all slices, since the optimizer last started afresh.
         idle: The steps since the last progress.
-        next_check: The value of `idle` at which the best point is checked, or 0 if the run is over.
+        next_check: The value of `idle` at which the best point is checked.
         probes: The evaluations that the last check took.
-        is_unfinished: Whether it would have needed more.
         failures: The unusable points in a row, or their limit if the run cannot go on.
         overflowed: Whether the loss fell to -inf, or rose to inf and took the parameters with it.
         finding: What is known about the best point, as a `Finding`.
@@ -43,13 +42,13 @@ class Tally(NamedTuple):
         start_value, start_size: The loss and the largest coordinate at the start.
         value, grad_norm: Those of the best point when the state was saved. They show whether the
             loss has changed since.
+        has_ended: Whether the run had come to its end by then, or had only been cut.
     """
 
     steps: Array
     idle: Array
     next_check: Array
     probes: Array
-    is_unfinished: Array
     failures: Array
     overflowed: Array
     finding: Array
@@ -59,6 +58,7 @@ class Tally(NamedTuple):
     start_size: Array
     value: Array
     grad_norm: Array
+    has_ended: Array
 
 
 class RunState(NamedTuple):
@@ -70,7 +70,8 @@ class RunState(NamedTuple):
         best: The best point so far.
         reach: The largest magnitude of each coordinate among the best points so far. It gives a
             scale to coordinates that tend to 0.
-        moved: For each coordinate, when the optimizer last moved it, as a `Moved`.
+        moved: For each coordinate, when the optimizer last moved it, as a `Moved`. A bare rpropx
+            optimizer holds no coordinate still, so nothing is recorded for it.
         tally: The counters that decide when the run stops.
         version: The number of this layout, for `upgrade`.
     """
@@ -90,9 +91,8 @@ def fresh_state(opt_state: Any, params: PyTree) -> RunState:
     tally = Tally(
         steps=count,
         idle=count,
-        next_check=count + 1,
+        next_check=count,
         probes=count,
-        is_unfinished=flag,
         failures=count,
         overflowed=flag,
         finding=count + int(Finding.UNCHECKED),
@@ -102,6 +102,7 @@ def fresh_state(opt_state: Any, params: PyTree) -> RunState:
         start_size=number,
         value=number + jnp.inf,
         grad_norm=number + jnp.inf,
+        has_ended=flag,
     )
     return RunState(
         opt_state=opt_state,

@@ -29,6 +29,10 @@ def combine(traced: list[Any], static: Static) -> PyTree:
     return static.treedef.unflatten(leaves)
 
 
+def has_tracers(tree: PyTree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def _is_traced(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray | np.generic):
         return leaf.dtype == bool or jax.dtypes.issubdtype(leaf.dtype, np.number)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpropx._core.leaves import PyTree, dtype_of, is_none, is_trainable
+from rpropx._minimize.static import has_tracers
 
 # More numbers than this are packed. Fewer compile quickly enough as leaves of their own.
 _MOST_LOOSE_NUMBERS = 16
@@ -122,5 +123,4 @@ def _as_array(path: Any, leaf: Any) -> Any:
 
 def _stacked(entries: list[Any]) -> Any:
     """NumPy stacks concrete numbers, for which JAX would compile a program."""
-    is_traced = any(isinstance(entry, jax.core.Tracer) for entry in entries)
-    return jnp.asarray(entries) if is_traced else np.asarray(entries)
+    return jnp.asarray(entries) if has_tracers(entries) else np.asarray(entries)

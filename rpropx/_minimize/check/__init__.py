@@ -9,6 +9,8 @@ valley, on a saddle and on a plateau. So the check builds a quadratic model from
 3. `plateau` looks far along any coordinates that the loss does not respond to.
 4. `newton` evaluates the model's minimum.
 
+`stages` leads a check through these, `state` has what it knows, and `faces` what bounds change.
+
 The point passes if the model promises no fall beyond the noise, and no probe found one.
 
 Only values and gradients are used. The check never calls the loss: it names its next probe, and is

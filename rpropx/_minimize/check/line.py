@@ -12,7 +12,8 @@ from jax import Array
 from rpropx._minimize.check import faces, model
 from rpropx._minimize.check.model import Secant
 from rpropx._minimize.check.noise import with_irregularity
-from rpropx._minimize.check.state import Check, Line, Sample, Site, Stage, either, nonzero
+from rpropx._minimize.check.state import Check, Line, Sample, Site, Stage, nonzero
+from rpropx._minimize.control import either
 
 # A line gets so many probes, but fewer if none of them finds the floor.
 _MOST_TRIES, _MOST_STEERS = 20, 8
@@ -37,6 +38,13 @@ _FULL_EXTENT = 4
 _SLOPING_EXTENT, _STEADY_SLACK = 4096, 1 / 4
 # A level floor that curves cannot be followed so far. Then so many times sqrt(eps) are enough.
 _CURVED_EXTENT = 16
+# A direction that is so many times softer than its coordinates, and in which only terms of higher
+# order raise the loss, follows a floor that curves away.
+_SOFT = 1e4
+# Such a floor may go on far beyond the probe, so over that it may fall by only this share of noise.
+_FLOOR_SLOPE = 1 / 8
+# The probes for a dip begin at the mirror image, and then change sides as they shrink.
+_DIP_PROBES, _DIP_SHRINK = 4, 1 / 2
 # A bound has cut a probe if it took off more than this share.
 _CUT_SHARE = 1 / 1024
 
@@ -59,7 +67,7 @@ def start(site: Site, check: Check, direction: Array, length: Array) -> Check:
         wall=zero + jnp.inf,
         is_confined=no | site.is_small,
         met_non_finite=no,
-        is_level=no,
+        is_floor=no,
     )
     line = _confined(site, line)
     return check.entering(Stage.LINE, line=line, probe=line.length * direction)
@@ -113,8 +121,12 @@ def absorb(site: Site, check: Check, sample: Sample) -> Check:
         is_held = is_blocked & ~check.signs.fell & (check.decoys == 0)
         unmeasured = either(is_held, faces.blocked(site, check, check.line.direction), unmeasured)
     measured = _with_curvature(site, check, sample, reading.is_parabola)
+    # The curvature along a level floor is only what steering has left, and would mislead the model.
+    is_level = measured.line.is_floor & jnp.isfinite(measured.doubt)
+    measured = measured._replace(signs=measured.signs.adding(level=is_level))
     check = either(reading.is_measured, measured, unmeasured)
-    return check._replace(model=model.extended(check.model, secant, where=reading.is_measured))
+    extends = reading.is_measured & ~is_level
+    return check._replace(model=model.extended(check.model, secant, where=extends))
 
 
 def _read(site: Site, check: Check, sample: Sample, secant: Secant) -> _Reading:
@@ -197,9 +209,12 @@ def _is_level_enough(site: Site, line: Line) -> Array:
     return line.level_extent >= jnp.minimum(_CURVED_EXTENT * jnp.sqrt(site.eps.min()), 1)
 
 
-def absorb_mirror(site: Site, check: Check, sample: Sample) -> Check:
-    """A loss that is no parabola may rise on one side and fall on the other, as x³ does at 0."""
-    return check.noting(fell=sample.change < -2 * check.noise.level).entering(Stage.CHOOSE)
+def absorb_dip(site: Site, check: Check, sample: Sample) -> Check:
+    """Look for a dip along a line that is no parabola, as x³ and x⁴ - x² have beside 0."""
+    check = check.noting(fell=sample.change < -2 * check.noise.level)
+    again = check._replace(probe=-_DIP_SHRINK * check.probe, tries=check.tries + 1)
+    is_over = check.is_candidate | (again.tries >= _DIP_PROBES)
+    return either(is_over, check.entering(Stage.CHOOSE), again)
 
 
 def _units(site: Site, check: Check) -> Array:
@@ -211,9 +226,15 @@ def _units(site: Site, check: Check) -> Array:
     return check.noise._replace(stiffness=stiffness).units(site)
 
 
-def _slope(check: Check, sample: Sample) -> Array:
-    """The change of the loss along a probe that the known directions do not account for."""
-    return jnp.abs((check.model.residual * sample.step).sum())
+def _doubt(
+    site: Site, check: Check, sample: Sample, *, is_doubtful: Array, is_floor: Array
+) -> Array:
+    """`check.doubt`, raised to the slope along a probe that the known directions leave over."""
+    slope = jnp.abs((check.model.residual * sample.step).sum())
+    # An exact fit has nowhere left to fall, and what seems a slope there is the model's error.
+    may_fall = is_floor & (jnp.abs(site.value) > check.noise.level)
+    slope = jnp.where(may_fall & (slope > _FLOOR_SLOPE * check.noise.level), jnp.inf, slope)
+    return jnp.maximum(check.doubt, jnp.where(is_doubtful, slope, 0))
 
 
 def _size(vector: Array, units: Array) -> Array:
@@ -260,12 +281,13 @@ def _with_curvature(site: Site, check: Check, sample: Sample, is_parabola: Array
     # The next line starts at the length that would have suited this one.
     curvature = nonzero(sample.last_slope - sample.first_slope)
     length = check.line.length * jnp.sqrt(check.noise.rise) / jnp.sqrt(curvature)
+    is_floor = ~is_parabola & (((check.probe / check.noise.units(site)) ** 2).sum() > _SOFT)
     return check.entering(
-        jnp.where(is_parabola, int(Stage.CHOOSE), int(Stage.MIRROR)),
+        jnp.where(is_parabola, int(Stage.CHOOSE), int(Stage.DIP)),
         probe=-check.probe,
-        line=check.line._replace(length=length),
+        line=check.line._replace(length=length, is_floor=is_floor),
         noise=with_irregularity(check.noise, sample.unexplained),
-        doubt=jnp.maximum(check.doubt, jnp.where(is_parabola, 0, _slope(check, sample))),
+        doubt=_doubt(site, check, sample, is_doubtful=~is_parabola, is_floor=is_floor),
         influence=jnp.maximum(check.influence, influence),
     )
 
@@ -284,6 +306,6 @@ def _without_curvature(
     return check.entering(
         Stage.CHOOSE,
         signs=signs,
-        line=line._replace(is_level=is_level),
-        doubt=jnp.maximum(check.doubt, jnp.where(is_curved, _slope(check, sample), 0)),
+        line=line._replace(is_floor=is_level),
+        doubt=_doubt(site, check, sample, is_doubtful=is_curved, is_floor=is_curved),
     )

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._minimize.check.scatter import scatter
-from rpropx._minimize.check.state import Check, Noise, Sample, Site, Stage, either, nonzero
+from rpropx._minimize.check.state import Check, Noise, Sample, Site, Stage, nonzero
+from rpropx._minimize.control import either
 
 # The probes come in opposite pairs. An optimizer often ends right beside a jump of an adaptive
 # solver, and then one probe of each pair crosses it.
@@ -13,6 +14,7 @@ _STIFFNESS_PROBES = 2
 # With many parameters the stiffness preconditions the search, and so is worth more probes. They
 # come in two rounds: relative to each coordinate, and equal for all.
 _PROBES_PER_ROUND = 3
+_MOST_SCATTER = 16  # By chance, two rounds differ by at most about this factor.
 # The noise is this multiple of the largest irregularity that was seen.
 _MARGIN = 4
 # A probe moves by up to 8 eps. Rounding the parameters explains the effect of a quarter of that.
@@ -73,7 +75,7 @@ def _with_noise(site: Site, check: Check, sample: Sample) -> Check:
 def _with_stiffness(site: Site, check: Check, sample: Sample) -> Check:
     """Each coordinate's response overstates its second derivative, by what the others add.
 
-    So the lower of the two rounds counts. Within a round the highest does, since terms can cancel.
+    Within a round the highest response counts, since terms can cancel.
     """
     noise = check.noise
     response = jnp.abs(sample.grad_change)
@@ -93,9 +95,7 @@ def _with_stiffness(site: Site, check: Check, sample: Sample) -> Check:
 
 def _finished(site: Site, check: Check) -> Check:
     noise = check.noise
-    first, second = noise.first_stiffness, noise.stiffness
-    both = (first > 0) & (second > 0)
-    stiffness = jnp.where(both, jnp.minimum(first, second), jnp.maximum(first, second))
+    stiffness = noise.stiffness if site.is_small else _of_both_rounds(noise)
     noise = noise._replace(
         stiffness=jnp.minimum(stiffness, jnp.finfo(stiffness.dtype).max),
         ceiling=jnp.where(jnp.isfinite(noise.ceiling), noise.ceiling, 0),
@@ -109,3 +109,17 @@ def _finished(site: Site, check: Check) -> Check:
     decoy = scatter(site, check.probes) / nonzero(noise.units(site))
     model = check.model._replace(residual=site.grad, decoy=decoy)
     return check.entering(Stage.CHOOSE, noise=noise, model=model)
+
+
+def _of_both_rounds(noise: Noise) -> Array:
+    """The stiffness that is nearest to the typical one, between the estimates of the two rounds.
+
+    Scatter among coordinates that are alike would slow conjugate gradients down. If the rounds are
+    far apart, the higher one holds mostly what other coordinates add.
+    """
+    high = jnp.maximum(noise.first_stiffness, noise.stiffness)
+    low = jnp.minimum(noise.first_stiffness, noise.stiffness)
+    low = jnp.where(low > 0, low, high)
+    is_known = (high > 0) & jnp.isfinite(high)
+    typical = jnp.exp(jnp.mean(jnp.log(jnp.where(is_known, high, 1)), where=is_known))
+    return jnp.where(is_known, jnp.clip(typical, low, jnp.minimum(high, _MOST_SCATTER * low)), high)

@@ -1,12 +1,16 @@
 """A check from its first probe to its finding."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from rpropx._minimize.check import directions, line, newton, noise, plateau
-from rpropx._minimize.check.state import Check, Sample, Site, Stage, blank, either
+from rpropx._minimize.check.bundle import Bundle
+from rpropx._minimize.check.state import Check, Sample, Site, Stage, blank
+from rpropx._minimize.control import either, when
 from rpropx._minimize.findings import Finding, first_that_holds
 
 # A fall of so many times the noise is real progress. A kink can yield smaller ones without end.
@@ -16,32 +20,50 @@ _MOST_DOUBT = 4
 _ABSORB = {
     Stage.NOISE: noise.absorb,
     Stage.LINE: line.absorb,
-    Stage.MIRROR: line.absorb_mirror,
+    Stage.DIP: line.absorb_dip,
     Stage.PLATEAU: plateau.absorb,
     Stage.NEWTON: newton.absorb,
 }
 
 
-def start(site: Site) -> Check:
-    return noise.start(site, blank(site.x))
-
-
-def advance(site: Site, check: Check, sample: Sample, *, budget: Array, is_last: Array) -> Check:
+def advance(
+    site: Site, bundle: Bundle, sample: Sample, *, begins: Array, budget: Array, is_last: Array
+) -> Bundle:
     """Learn from the last probe, and name the next one or reach `Stage.DONE`.
 
     Args:
-        budget: About the most directions that a problem with many parameters may take.
+        begins: Whether to start a new check instead, for which `sample` means nothing.
+        budget: About the most probes that a problem with many parameters may take.
         is_last: Whether the run ends anyway, so that a lower point is of no use.
     """
-    saw_plateau_stage = check.stage == int(Stage.PLATEAU)
+    stage = jnp.where(begins, int(Stage.DONE), bundle.opened().stage)
+    bundle = _when(begins, lambda site, _: noise.start(site, blank(site.x)), site, bundle)
+    for purpose, absorb in _ABSORB.items():
+        learn = functools.partial(_absorbed, absorb)
+        bundle = _when(stage == int(purpose), learn, site, bundle, sample, is_last)
+    is_choosing = bundle.opened().stage == int(Stage.CHOOSE)
+    return _when(is_choosing, _chosen, site, bundle, budget, stage == int(Stage.PLATEAU))
+
+
+def _when(
+    condition: Array, change: Callable[..., Check], site: Site, bundle: Bundle, *inputs: Any
+) -> Bundle:
+    """`change(site, check, *inputs)` if `condition` holds. Each such branch compiles on its own."""
+
+    def on_bundle(bundle: Bundle, site: Site, *inputs: Any) -> Bundle:
+        return Bundle.of(change(site, bundle.opened(), *inputs))
+
+    return when(on_bundle, condition, bundle, site, *inputs)
+
+
+def _absorbed(
+    absorb: Callable[..., Check], site: Site, check: Check, sample: Sample, is_last: Array
+) -> Check:
     check = check._replace(probes=check.probes + 1, is_candidate=jnp.zeros((), bool))
-    branches = [functools.partial(_ABSORB[stage], site) for stage in sorted(_ABSORB)]
-    check = lax.switch(check.stage, branches, check, sample)
+    check = absorb(site, check, sample)
     lowest = jnp.minimum(check.lowest_change, jnp.where(check.is_candidate, sample.change, 0))
     check = check._replace(lowest_change=lowest)
 
-    chosen = _chosen(site, check, budget, only_newton=saw_plateau_stage)
-    check = either(check.stage == int(Stage.CHOOSE), chosen, check)
     is_beyond_noise = check.promises_a_fall & (check.model.gain > check.noise.ceiling)
     is_beyond_noise &= not site.has_bounds  # A face may stand in the way.
     gives_up = is_last & (check.signs.fell | is_beyond_noise)
@@ -73,7 +95,7 @@ def _is_all_flat(site: Site, check: Check) -> Array:
     return (check.model.size == 0) & check.signs.level & ~presses
 
 
-def _chosen(site: Site, check: Check, budget: Array, *, only_newton: Array) -> Check:
+def _chosen(site: Site, check: Check, budget: Array, only_newton: Array) -> Check:
     """The next line if one is needed, or else the first of the closing probes."""
     choice = directions.choose(site, check, budget)
     has_line = choice.is_needed & ~check.signs.rough & ~only_newton

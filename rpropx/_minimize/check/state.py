@@ -1,5 +1,6 @@
 """What a check knows. All parameters form one vector here, in the widest of their dtypes."""
 
+import dataclasses
 import enum
 from typing import Any, NamedTuple
 
@@ -12,8 +13,8 @@ from jax import Array
 _RISE_IN_NOISE = 1024
 # Up to so many parameters, each coordinate gets a direction of its own.
 _FEW_PARAMETERS = 32
-# The numbers in the remembered directions. Up to 256 parameters, none is ever forgotten.
-_MEMORY_SIZE = 256 * 256
+# Up to so many, no direction is forgotten. With more, as many are kept as fit in the same memory.
+_MOST_REMEMBERED = 256
 
 
 class Stage(enum.IntEnum):
@@ -21,7 +22,7 @@ class Stage(enum.IntEnum):
 
     NOISE = 0
     LINE = 1
-    MIRROR = 2
+    DIP = 2
     PLATEAU = 3
     NEWTON = 4
     # These have no probe. They ask for the next direction, and end the check.
@@ -29,7 +30,9 @@ class Stage(enum.IntEnum):
     DONE = 6
 
 
-class Site(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Site:
     """The point that is being checked.
 
     Attributes:
@@ -53,7 +56,7 @@ class Site(NamedTuple):
     lower: Array
     upper: Array
     seed: Array
-    has_bounds: bool
+    has_bounds: bool = dataclasses.field(metadata={"static": True})
     is_pinned: Array
     scale: Array
     resolution: Array
@@ -162,7 +165,7 @@ class Line(NamedTuple):
         wall: How far the last probe was up the wall of a valley, or inf if it was on the floor.
         is_confined: Whether probes stop at the first face, or else slide along the faces.
         met_non_finite: Whether any probe failed.
-        is_level: Whether the line has ended, and was level.
+        is_floor: Whether the line has ended, and was level, or as level as a curving valley allows.
     """
 
     direction: Array
@@ -173,7 +176,7 @@ class Line(NamedTuple):
     wall: Array
     is_confined: Array
     met_non_finite: Array
-    is_level: Array
+    is_floor: Array
 
 
 class Signs(NamedTuple):
@@ -248,6 +251,10 @@ class Check(NamedTuple):
         return self._replace(signs=self.signs.adding(fell=fell), is_candidate=fell)
 
     @property
+    def is_done(self) -> Array:
+        return self.stage == int(Stage.DONE)
+
+    @property
     def promises_a_fall(self) -> Array:
         return self.model.gain > 2 * self.noise.level
 
@@ -261,7 +268,7 @@ def blank(x: Array) -> Check:
     """A check of the vector `x` that knows nothing yet."""
     vector, flags = jnp.zeros_like(x), jnp.zeros_like(x, bool)
     number, count, flag = jnp.zeros((), x.dtype), jnp.zeros((), jnp.int32), jnp.zeros((), bool)
-    rows = jnp.broadcast_to(vector, (max(1, min(x.size, _MEMORY_SIZE // x.size)), x.size))
+    rows = jnp.broadcast_to(vector, (max(1, min(x.size, _MOST_REMEMBERED**2 // x.size)), x.size))
     return Check(
         stage=count + int(Stage.NOISE),
         probe=vector,
@@ -300,15 +307,10 @@ def blank(x: Array) -> Check:
             wall=number,
             is_confined=flag,
             met_non_finite=flag,
-            is_level=flag,
+            is_floor=flag,
         ),
         signs=Signs._make([flag] * len(Signs._fields)),
     )
-
-
-def either(condition: Array, if_true: Any, if_false: Any) -> Any:
-    """One of two trees. Leaves that they share cost nothing."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
 def nonzero(x: Array) -> Array:

@@ -13,7 +13,8 @@ from rpropx._core.box import boxes
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast, resolution, widen, working_dtype
 from rpropx._core.sharding import replicate
-from rpropx._minimize.check.state import Sample, Site, either
+from rpropx._minimize.check.state import Sample, Site
+from rpropx._minimize.control import either
 from rpropx._minimize.objective import Objective, Point, layout_of, negligible_move, parts_of
 
 

@@ -1,0 +1,44 @@
+"""A whole run as one computation, for calls under `jit`, `vmap` or `grad`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rpropx._core.leaves import PyTree
+from rpropx._minimize import history, loop, opening, progress
+from rpropx._minimize.problem import Problem
+from rpropx._minimize.result import RunState
+from rpropx._minimize.run import NO_END, Limits, Run
+
+_REPORTS = 100  # A traced run cannot read the clock, so it updates its bar once per percent.
+
+
+def solve(
+    problem: Problem,
+    x0: PyTree,
+    state: RunState | None,
+    limits: Limits,
+    *,
+    history_rows: int | None,
+    tqdm: Any,
+) -> Run:
+    """The finished run. All its stretches share one copy of the loop, and so of the loss."""
+    last = 1 if tqdm is None else _REPORTS
+    report = None if tqdm is None else progress.traced_reporter(tqdm, limits.max_steps)
+
+    def stretch(number: Array, run: Run) -> Run:
+        # Stretch 0 is the one evaluation from which a saved state is resumed.
+        until = jnp.int32(number * (limits.max_steps // _REPORTS + 1)).clip(1)
+        run = loop.advance(problem, run, limits, until=jnp.where(number == last, NO_END, until))
+        if state is not None:
+            run = lax.cond(number == 0, lambda: opening.resume(problem, run, state), lambda: run)
+        if report is not None:
+            report(run.steps, run.best.value, is_last=number == last)
+        return run
+
+    run = opening.start(problem, x0, history_rows=history_rows)
+    run = lax.fori_loop(1 if state is None else 0, last + 1, stretch, run)
+    if run.history is None:
+        return run
+    return run._replace(history=history.finish(run.history, run.steps))
