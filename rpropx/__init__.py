@@ -24,6 +24,7 @@ from rpropx._minimize.api import minimize
 from rpropx._minimize.findings import Status
 from rpropx._minimize.history import History
 from rpropx._minimize.result import Result, RunState
+from rpropx._minimize.uncertainty import Uncertainty, uncertainty
 from rpropx._upgrade import pickles as _pickles
 from rpropx._upgrade.api import upgrade
 from rpropx._wrappers.accumulate import AccumulateState, accumulate
@@ -46,6 +47,7 @@ __all__ = [
     "RpropState",
     "RunState",
     "Status",
+    "Uncertainty",
     "accelerated_rprop",
     "accumulate",
     "adpbp90a",
@@ -66,6 +68,7 @@ __all__ = [
     "scale_by_irprop_minus",
     "scale_by_rprop_minus",
     "step_sizes",
+    "uncertainty",
     "upgrade",
     "with_value",
 ]

@@ -23,14 +23,17 @@ __all__ = ["losses", "paths", "step_sizes"]
 Runs = Result | Sequence[Result] | Mapping[str, Result]
 
 
-def losses(results: Runs, *, baseline: float = 0.0, ax: "Axes | None" = None) -> "Axes":
-    """The best loss so far against the number of steps.
+def losses(
+    results: Runs, *, baseline: float = 0.0, aux: bool = False, ax: "Axes | None" = None
+) -> "Axes":
+    """The best loss so far against the number of steps, with any validation loss as dots.
 
     The axis is logarithmic unless a loss is below `baseline`.
 
     Args:
         results: One run or several.
         baseline: Subtracted from each loss. Pass the minimum to see the last digits converge.
+        aux: Whether to draw the scalars of the auxiliary output too, such as the terms of the loss.
         ax: The axes to draw on.
 
     Examples:
@@ -40,13 +43,24 @@ def losses(results: Runs, *, baseline: float = 0.0, ax: "Axes | None" = None) ->
         'log'
     """
     runs, ax = _histories(results), _axes(ax)
-    curves = [np.fmin.accumulate(history.value.astype(float)) - baseline for _, history in runs]
-    for (label, _), curve in zip(runs, curves):
-        ax.plot(curve, label=label)
+    curves: list[Any] = []
+    for label, history in runs:
+        curves.append(np.fmin.accumulate(history.value.astype(float)) - baseline)
+        [line] = ax.plot(curves[-1], label=label)
+        prefix = "" if label is None else f"{label}: "
+        if history.validation is not None:
+            [steps] = np.nonzero(~np.isnan(history.validation))
+            curves.append(history.validation[steps] - baseline)
+            ax.plot(steps, curves[-1], ".:", color=line.get_color(), label=prefix + "validation")
+        for path, column in jax.tree.leaves_with_path(history.aux if aux else None):
+            curves.append(column.astype(float))
+            name = jax.tree_util.keystr(path, simple=True, separator=".") or "aux"
+            ax.plot(curves[-1], "--", linewidth=1, label=prefix + name)
     values = np.concatenate(curves)
     if np.any(values > 0) and not np.any(values < 0):
         ax.set_yscale("log")
-    ax.set(xlabel="step", ylabel="best loss so far" + (f" − {baseline:.6g}" if baseline else ""))
+    title = "best loss so far" if len(curves) == len(runs) else "loss"
+    ax.set(xlabel="step", ylabel=title + (f" − {baseline:.6g}" if baseline else ""))
     return _with_legend(ax)
 
 
@@ -127,7 +141,7 @@ def _labelled(results: Runs) -> list[tuple[Any, Result]]:
         raise TypeError(f"Expected results of `rpropx.minimize`, but got {results!r}.")
     items = results.items() if isinstance(results, Mapping) else [(None, r) for r in results]
     return [
-        (label if i == 0 else None, run)
+        (None if i > 0 or label is None else str(label), run)
         for label, result in items
         for i, (_, run) in enumerate(_labelled(result))
     ]

@@ -225,22 +225,6 @@ def test_mistakes(options, message):
 
 
 @slow
-@pytest.mark.parametrize(
-    "solve",
-    [
-        lambda a: minimize(lambda x: (x - a) ** 2, 0.0).params,
-        lambda a: minimize(lambda x, a: (x - a) ** 2, 0.0, args=(a,)).params,
-        lambda a: minimize(lambda x: x**2, a).value,
-        lambda a: minimize(lambda x: x, 5.0, bounds=(a, None)).params,
-    ],
-)
-def test_derivatives_are_refused(solve):
-    for differentiate in (jax.grad(solve), jax.jacfwd(solve), jax.grad(jax.jit(solve))):
-        with pytest.raises(TypeError, match="cannot be differentiated"):
-            differentiate(1.0)
-
-
-@slow
 def test_jit_and_vmap_equal_separate_runs():
     def solve(centre):
         return minimize(

@@ -275,6 +275,7 @@ def test_a_long_list_is_optimized_as_one_array(optimizer):
         (dict(fun=lambda x, n: x[:n].sum(), args=(np.int64(2),)), r"`args\[0\]`.*`int\(n\)`"),
         (dict(fun=lambda x: np.exp(x).sum()), "`jax.numpy` in place of NumPy"),
         (dict(fun=lambda x: (x**2).sum(), x0=[1, 2]), r"`jnp.array\(x0\)`"),
+        (dict(fun=jnp.dot, args=(types.SimpleNamespace(to_numpy=None),)), "pandas"),
         (dict(args=(np.array([10**12]),)), r"`args\[0\]`.*32 bits"),
         (dict(bounds=[(0, 1), (3, 2), (0, 1)], x0=np.ones(3)), "lower <= upper"),
         (dict(bounds=(np.array([0, 5]), [1, 4])), "lower <= upper"),

@@ -160,6 +160,25 @@ def test_no_success_on_the_wall_of_a_valley(name, optimizer, any_width):
 
 
 @slow
+@pytest.mark.parametrize("optimizer", [None, CLASSIC], ids=["default", "irprop_plus"])
+def test_success_on_a_sum_of_exponentials_is_only_at_its_minimum(optimizer, x64):
+    """This is Lanczos's problem, whose valley is long, curved and nearly level."""
+    times, truth = np.linspace(0, 1.15, 24), np.array([0.0951, 1, 0.8607, 3, 1.5576, 5])
+
+    def curve(p):
+        return p[::2] @ jnp.exp(-p[1::2, None] * times)
+
+    def loss(p):
+        return ((curve(p) - curve(truth)) ** 2).sum()
+
+    x0 = np.array([1.2, 0.3, 5.6, 5.5, 6.5, 7.6])
+    for max_steps in (10, 30, 100, 300, 1000, 10_000):
+        result = minimize(loss, x0, optimizer=optimizer, max_steps=max_steps)
+        assert not result.success or result.value < 1e-20, result
+    assert result.success or optimizer is not None
+
+
+@slow
 @pytest.mark.parametrize("size", [100, 5000])
 def test_a_valley_and_a_saddle_show_among_many_parameters(size):
     columns, y = trends()["a line in years"]
@@ -290,7 +309,7 @@ def test_the_boxes_of_minimize_and_of_the_optimizer_intersect(optimizer, bounds)
 )
 def test_what_the_optimizer_holds_is_not_moved(optimizer, held_at):
     result = minimize(lambda p: (p[0] - 1) ** 2 + (p[1] + 1) ** 2, [5, 5], optimizer=optimizer)
-    assert not result.success and "frozen" in result.message and result.params[1] == held_at
+    assert not result.success and "`frozen=`" in result.message and result.params[1] == held_at
     np.testing.assert_allclose(result.params[0], 1, atol=1e-2)
     assert result.steps < 200
 
@@ -339,3 +358,5 @@ def test_an_adaptive_solver_is_noise_and_no_failure(x64):
             result = minimize(loss, truth * np.array([0.9, 1.1, 1.1, 0.9]), args=(data, rtol))
             assert result.success and result.steps <= 100 and "float64" not in result.message
             np.testing.assert_allclose(result.params, truth, rtol=0.03)
+    with pytest.raises(TypeError, match="DirectAdjoint"):
+        rpropx.uncertainty(loss, result, args=(data, rtol))

@@ -11,6 +11,7 @@ from jax import Array
 
 from rpropx._core.bounds import Bounds
 from rpropx._core.leaves import PyTree, dtype_of
+from rpropx._minimize.frozen import Frozen
 from rpropx._minimize.variables import Variables
 
 
@@ -19,28 +20,31 @@ class Call(NamedTuple):
 
     fun: Callable[..., Any]
     args: tuple
-    has_aux: bool
-    bounds: Bounds | None
-    optimizer: optax.GradientTransformation
+    has_aux: bool | None  # With `None`, `fun` may or may not return an auxiliary output.
     variables: Variables
+    bounds: Bounds | None = None
+    frozen: Frozen | None = None
+    optimizer: optax.GradientTransformation | None = None
+    validate: Callable[[PyTree], Any] | None = None
 
     def loss(self, params: PyTree) -> tuple[Array, PyTree]:
         """The checked loss, and the auxiliary output or `None`."""
         out = self._output(params)
-        if self.has_aux and not (isinstance(out, tuple | list) and len(out) == 2):
+        is_pair = isinstance(out, tuple | list) and len(out) == 2
+        if self.has_aux and not is_pair:
             raise ValueError(f"With `has_aux=True`, `fun` must return (loss, aux), but got {out}.")
-        value, aux = out if self.has_aux else (out, None)
-        if isinstance(value, tuple | list | dict) or value is None:
-            raise ValueError(
-                f"`fun` must return a real scalar, but returned a {type(value).__name__}. "
-                "If it returns (loss, aux), pass `has_aux=True`."
-            )
-        if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
-            raise ValueError(
-                f"`fun` must return a real scalar, but returned {jnp.result_type(value)} of shape "
-                f"{jnp.shape(value)}. Sum or average it to one floating-point number."
-            )
-        return value, aux
+        value, aux = out if is_pair and self.has_aux is not False else (out, None)
+        fix = "If it returns (loss, aux), pass `has_aux=True`."
+        return _checked_scalar("fun", value, if_several=fix), aux
+
+    def value_and_grad(self, params: PyTree) -> tuple[tuple[Array, PyTree], PyTree]:
+        out, grad = jax.value_and_grad(self.loss, has_aux=True)(params)
+        return out, grad if self.frozen is None else self.frozen.zeroed(grad)
+
+    def validation_loss(self, params: PyTree) -> Array:
+        assert self.validate is not None
+        value = self.validate(self.variables.unpack(params))
+        return _checked_scalar("validate", value, if_several="Return only the loss.")
 
     def _output(self, params: PyTree) -> Any:
         x = self.variables.unpack(params)
@@ -52,11 +56,27 @@ class Call(NamedTuple):
             raise
 
 
+def _checked_scalar(name: str, value: Any, *, if_several: str) -> Array:
+    if isinstance(value, tuple | list | dict) or value is None:
+        raise ValueError(
+            f"`{name}` must return a real scalar, but returned a {type(value).__name__}. "
+            + if_several
+        )
+    if jnp.shape(value) != () or not jnp.issubdtype(jnp.result_type(value), jnp.floating):
+        raise ValueError(
+            f"`{name}` must return a real scalar, but returned {jnp.result_type(value)} of shape "
+            f"{jnp.shape(value)}. Sum or average it to one floating-point number."
+        )
+    return value
+
+
 def _hints(error: Exception, x: PyTree, args: tuple) -> Iterator[str]:
     """The likely causes of an error in a `fun` that was written for SciPy."""
     text = str(error).lower()
     if isinstance(error, jax.errors.TracerArrayConversionError):
         yield "`fun` is traced by JAX, so it has to use `jax.numpy` in place of NumPy and SciPy."
+    if any(hasattr(leaf, "to_numpy") for leaf in jax.tree.leaves(args)):
+        yield "JAX cannot compute with pandas objects: pass each column in `args` as `.to_numpy()`."
     if type(x) in (list, tuple) and type(x).__name__ in text:
         yield (
             f"`fun` gets its parameters in the form of `x0`, which is a {type(x).__name__}. To get "

@@ -15,6 +15,7 @@ class Status(enum.IntEnum):
     STEP_LIMIT = 2
     DIVERGED = 3
     NON_FINITE = 4
+    STOPPED = 5
 
     @property
     def message(self) -> str:
@@ -35,6 +36,10 @@ _MESSAGES = {
     Status.NON_FINITE: (
         "The loss or its gradient is non-finite (NaN or inf) at the start or wherever the run "
         "tried to go. Start where both are finite, and use `bounds` to stay there."
+    ),
+    Status.STOPPED: (
+        "Stopped by `callback`, or because `validate` had stopped falling. To go on, pass "
+        "`state=result.state`."
     ),
 }
 

@@ -29,6 +29,8 @@ class History(NamedTuple):
         params: The coordinates, flattened: all of them, or 64 evenly spaced ones.
         step_sizes: The step sizes, sampled likewise, or `None` if the optimizer is not rpropx's.
         undone: Whether the update after this point took back the step to it, wholly or in part.
+        validation: With `validate`, its value at the best point so far, and NaN between checks.
+        aux: With `has_aux`, the real scalars in the auxiliary output. Its other leaves are `None`.
     """
 
     value: Array
@@ -36,6 +38,8 @@ class History(NamedTuple):
     params: Array
     step_sizes: Array | None
     undone: Array
+    validation: Array | None = None
+    aux: PyTree = None
 
 
 def _sample(tree: PyTree) -> Array:
@@ -52,7 +56,7 @@ def _sample(tree: PyTree) -> Array:
     return jnp.concatenate(columns)
 
 
-def _row(point: Point, opt_state: Any) -> History:
+def row_of(point: Point, opt_state: Any, *, validation: Array | None) -> History:
     """One row. Its `undone` is about the point before it."""
     states = find_states(opt_state)
     sizes = _sample([state.step_sizes for state in states]) if states else None
@@ -63,17 +67,24 @@ def _row(point: Point, opt_state: Any) -> History:
         params=_sample(point.params),
         step_sizes=sizes,
         undone=undid,
+        validation=validation,
+        aux=jax.tree.map(lambda leaf: leaf if _is_real_scalar(leaf) else None, point.aux),
     )
 
 
-def start(point: Point, opt_state: Any, rows: int) -> History:
+def _is_real_scalar(leaf: Array) -> bool:
+    kinds = jnp.floating, jnp.integer, bool
+    return leaf.ndim == 0 and any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds)
+
+
+def start(row: History, rows: int) -> History:
     """A buffer. Once it is full, each new row takes the place of the oldest."""
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), _row(point, opt_state))
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (rows, *x.shape)), row)
 
 
-def record(history: History, step: Array, point: Point, opt_state: Any) -> History:
+def record(history: History, step: Array, row: History) -> History:
     slot = step % len(history.value)
-    return jax.tree.map(lambda column, x: column.at[slot].set(x), history, _row(point, opt_state))
+    return jax.tree.map(lambda column, x: column.at[slot].set(x), history, row)
 
 
 class Log:
@@ -94,6 +105,7 @@ class Log:
     def history(self) -> History:
         """All rows, as NumPy arrays, with each `undone` moved to the point that it is about."""
         whole = jax.tree.map(lambda *pieces: np.concatenate(pieces), *self._pieces)
+        self._pieces = [whole]
         return whole._replace(undone=np.append(whole.undone[1:], False))
 
 

@@ -12,14 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rpropx._core.leaves import PyTree
-from rpropx._core.precision import cast
-from rpropx._minimize import bookkeeping, checking, history, stopping
+from rpropx._minimize import bookkeeping, checking, history, validation
 from rpropx._minimize.control import in_any_run, when
-from rpropx._minimize.findings import Status
 from rpropx._minimize.objective import Point
 from rpropx._minimize.problem import Problem, line_search_evaluations, strongly_typed
 from rpropx._minimize.result import Moved
-from rpropx._minimize.run import Limits, Phase, Run
+from rpropx._minimize.run import Limits, Pause, Phase, Run
 
 
 class _Stepping(NamedTuple):
@@ -31,33 +29,33 @@ class _Stepping(NamedTuple):
     evaluations: Array
 
 
-def advance(problem: Problem, run: Run, limits: Limits, *, until: Any) -> Run:
-    """Go on until the run ends or has made `until` evaluations."""
+def advance(problem: Problem, run: Run, limits: Limits, pause: Pause) -> Run:
+    """Go on until the run ends or reaches `pause`."""
 
     def goes_on(run: Run) -> Array:
+        is_early = run.evaluations < pause.evaluations
+        if pause.after_step is not None:
+            last = validation.next_multiple(pause.after_step, limits.check_every)
+            is_early &= ~run.is_in(Phase.STEP) | (run.tally.steps < last)
         # With one condition for a whole batch, `vmap` need not copy the finished runs in each
         # round. They go through the motions instead, and nothing below changes them.
-        return in_any_run(run.is_running & (run.evaluations < until))
+        return in_any_run(run.is_running & is_early)
 
-    run = lax.while_loop(goes_on, functools.partial(_one_round, problem, limits), run)
-    value, grad_norm = cast((run.best.value, run.best.grad_norm), run.tally.value.dtype)
-    has_ended = ~run.is_running & ~run.is_in(Status.STEP_LIMIT)
-    return run._replace(
-        success=stopping.is_success(bookkeeping.facts(run, limits), run.tally.finding),
-        tally=run.tally._replace(value=value, grad_norm=grad_norm, has_ended=has_ended),
-    )
+    return lax.while_loop(goes_on, functools.partial(_one_round, problem, limits), run)
 
 
 def _one_round(problem: Problem, limits: Limits, run: Run) -> Run:
     run = _with_step(problem, run)
     point = strongly_typed(problem.objective.evaluate(run.pending))
-    was_probe = run.is_probing
-    run = run._replace(evaluations=jnp.where(run.is_running, run.evaluations + 1, run.evaluations))
+    ran, was_probe = run.is_running, run.is_probing
+    run = run._replace(evaluations=jnp.where(ran, run.evaluations + 1, run.evaluations))
     run = bookkeeping.after_step(run, point, limits)
     run = checking.advance(problem, run, point, limits, was_probe=was_probe)
-    if run.history is None:
-        return run
-    return run._replace(history=history.record(run.history, run.steps, run.current, run.opt_state))
+    if run.validation is not None:
+        run = validation.after_round(problem, run, point, limits, ran=ran)
+    if run.history is not None:
+        run = run._replace(history=history.record(run.history, run.steps, run.row()))
+    return run
 
 
 def _with_step(problem: Problem, run: Run) -> Run:

@@ -28,8 +28,8 @@ _CAUSES = {
     ),
     Finding.HELD: (
         "The loss still falls along parameters that the optimizer does not move. If they are "
-        "frozen on purpose, pass them in `args`, or give them equal lower and upper `bounds`. If "
-        "they are clipped, use `bounds` for that. If they start on a saddle, start elsewhere."
+        "frozen on purpose, say so with `frozen=`. If they are clipped, use `bounds` for that. If "
+        "they start on a saddle, start elsewhere."
     ),
 }
 # A minimum whose loss has fewer than four reliable digits is worth a warning. One that has none is

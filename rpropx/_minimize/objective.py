@@ -11,11 +11,13 @@ from jax import Array
 from rpropx._core.bounds import Bounds
 from rpropx._core.box import boxes
 from rpropx._core.leaves import Layout, PyTree, trainable_zeros
-from rpropx._core.precision import largest_finite, widen
+from rpropx._core.precision import cast, largest_finite, widen
 from rpropx._core.vectors import all_of, max_abs
 
 # A move of this share of a coordinate's reach is below any precision. float64 gets a smaller one.
 _NEGLIGIBLE_SHARE = 1e-16
+# Another compilation of the same loss may round it differently, by about so many times eps.
+_SAME_LOSS_IN_EPS = 16
 
 
 def layout_of(params: PyTree) -> Layout:
@@ -30,6 +32,12 @@ def negligible_move(x: Array, reach: Array) -> Array:
     """A coordinate that tends to 0 improves until it underflows. It has arrived long before."""
     share = min(_NEGLIGIBLE_SHARE, float(jnp.finfo(x.dtype).eps) ** 1.5)
     return share * jnp.minimum(reach, 1)
+
+
+def is_close(new: Array, saved: Array) -> Array:
+    """Whether a saved loss, or gradient, has come out the same again."""
+    slack = _SAME_LOSS_IN_EPS * float(jnp.finfo(new.dtype).eps) * jnp.abs(saved)
+    return jnp.isfinite(saved) & (jnp.abs(cast(new, saved.dtype) - saved) <= slack)
 
 
 class Point(NamedTuple):

@@ -2,25 +2,22 @@
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
 from rpropx._core.vectors import max_abs
-from rpropx._minimize import history
+from rpropx._minimize import history, validation
 from rpropx._minimize.bookkeeping import extended_reach
 from rpropx._minimize.check.bundle import Bundle
 from rpropx._minimize.check.state import blank
 from rpropx._minimize.check.vector import as_vector
 from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding
-from rpropx._minimize.objective import parts_of
+from rpropx._minimize.objective import is_close, parts_of
 from rpropx._minimize.problem import Problem, strongly_typed
 from rpropx._minimize.result import RunState, fresh_state
 from rpropx._minimize.run import Phase, Run
 
-# Another compilation of the same loss may round it differently, by about so many times eps.
-_SAME_LOSS_IN_EPS = 16
 # If the gradient has grown by this factor, what an optimizer has learned is of a far finer scale.
 _OUTGROWN = 100
 
@@ -38,8 +35,7 @@ def start(problem: Problem, x0: PyTree, *, history_rows: int | None) -> Run:
         start_size=cast(max_abs(parts_of(reach)), state.tally.start_size.dtype),
         finding=jnp.where(objective.is_empty(x0), int(Finding.EMPTY_BOX), state.tally.finding),
     )
-    rows = None if history_rows is None else history.start(unknown, state.opt_state, history_rows)
-    return Run(
+    run = Run(
         phase=jnp.int32(int(Phase.START)),
         pending=x0,
         current=unknown,
@@ -52,10 +48,12 @@ def start(problem: Problem, x0: PyTree, *, history_rows: int | None) -> Run:
         lowest=unknown,
         steps=jnp.int32(0),
         evaluations=jnp.int32(0),
-        success=jnp.zeros((), bool),
-        version=state.version,
-        history=rows,
+        validation=None if problem.validate is None else validation.start(unknown),
+        history=None,
     )
+    if history_rows is None:
+        return run
+    return run._replace(history=history.start(run.row(), history_rows))
 
 
 def resume(problem: Problem, fresh: Run, state: RunState) -> Run:
@@ -67,7 +65,7 @@ def resume(problem: Problem, fresh: Run, state: RunState) -> Run:
     state = strongly_typed(state)
     _check_optimizer(state, fresh.opt_state)
     saved, best = state.tally, fresh.best
-    is_same = _is_close(best.value, saved.value) & _is_close(best.grad_norm, saved.grad_norm)
+    is_same = is_close(best.value, saved.value) & is_close(best.grad_norm, saved.grad_norm)
     # An optimizer that had come to rest has shrunk its steps to nothing.
     is_outgrown = cast(best.grad_norm, saved.grad_norm.dtype) > _OUTGROWN * saved.grad_norm
     restarts = best.is_usable & ~is_same & (saved.has_ended | is_outgrown & problem.is_bare)
@@ -86,15 +84,10 @@ def resume(problem: Problem, fresh: Run, state: RunState) -> Run:
         reach=extended_reach(state.reach, best.params),
         moved=state.moved,
         tally=either(is_same, kept, warm),
-        version=state.version,
     )
+    if fresh.validation is not None and state.validated is not None:
+        resumed = validation.resumed(resumed, state.validated, problem)
     return either(restarts, fresh, resumed)
-
-
-def _is_close(new: Array, saved: Array) -> Array:
-    slack = _SAME_LOSS_IN_EPS * float(jnp.finfo(new.dtype).eps) * jnp.abs(saved)
-    new = cast(new, saved.dtype)
-    return jnp.isfinite(saved) & (jnp.abs(new - saved) <= slack)
 
 
 def _check_optimizer(state: RunState, fresh: PyTree) -> None:
@@ -104,6 +97,7 @@ def _check_optimizer(state: RunState, fresh: PyTree) -> None:
     if described(state.opt_state) != described(fresh):
         raise ValueError(
             f"`state` holds a {type(state.opt_state).__name__} that does not fit this `optimizer`. "
-            "Pass the optimizer that made it, with the same settings, and with `bounds` only if it "
-            "had them. To switch, leave `state` out and start from `x0=result.params`."
+            "Pass the optimizer that made it, with the same settings, and with `bounds` or "
+            "`frozen` only if it had them. To switch, leave `state` out and start from "
+            "`x0=result.params`."
         )

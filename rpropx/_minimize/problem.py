@@ -24,21 +24,25 @@ class Problem(NamedTuple):
         optimizer: Any Optax transformation.
         is_bare: Whether that is one of rpropx's, outside any chain or wrapper. It then knows the
             box, moves every coordinate, and follows no schedule. Nothing is assumed of any other.
+        validate: From parameters to the validation loss, or `None`.
     """
 
     objective: Objective
     optimizer: optax.GradientTransformation
     is_bare: bool
+    validate: Any
 
     @classmethod
     def of(cls, call: Call, value_and_grad: Callable[[PyTree], Any], params: PyTree) -> "Problem":
         optimizer = call.optimizer
         bounds = region.resolve(call.bounds, optimizer, _finite(params))
+        bounds = region.with_frozen(bounds, call.frozen, params)
         if isinstance(optimizer, Optimizer):
             # An optimizer that knows the box can undo a step that the box cut short.
             optimizer = Optimizer.of(dataclasses.replace(optimizer.rule, bounds=bounds))
         objective = Objective(loss=call.loss, value_and_grad=value_and_grad, bounds=bounds)
-        return cls(objective, optimizer, is_bare=isinstance(optimizer, Optimizer))
+        validate = None if call.validate is None else call.validation_loss
+        return cls(objective, optimizer, isinstance(optimizer, Optimizer), validate)
 
     def init(self, params: PyTree) -> Any:
         return strongly_typed(self.optimizer.init(_finite(params)))

@@ -11,7 +11,7 @@ import contextvars
 import dataclasses
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -19,10 +19,11 @@ import jax
 from rpropx._core.leaves import PyTree
 from rpropx._minimize import loop, opening, whole
 from rpropx._minimize.call import Call
+from rpropx._minimize.ending import Ending, ending_of
 from rpropx._minimize.fingerprint import Fingerprint, fingerprint
 from rpropx._minimize.problem import Problem
 from rpropx._minimize.result import RunState
-from rpropx._minimize.run import Limits, Run
+from rpropx._minimize.run import Limits, Pause, Run
 from rpropx._minimize.static import Static, combine, has_tracers, partition
 
 # A function that lives on may be called with ever new settings. Only the latest programs are kept.
@@ -43,8 +44,7 @@ class Program:
     def __init__(self) -> None:
         @jax.jit
         def value_and_grad(traced: list[Any], params: PyTree) -> Any:
-            call = combine(traced, _STATIC.get())
-            return jax.value_and_grad(call.loss, has_aux=True)(params)
+            return combine(traced, _STATIC.get()).value_and_grad(params)
 
         def problem(traced: list[Any], params: PyTree) -> Problem:
             call = combine(traced, _STATIC.get())
@@ -56,16 +56,22 @@ class Program:
         def resume(traced: list[Any], run: Run, state: RunState) -> Run:
             return opening.resume(problem(traced, run.pending), run, state)
 
-        def advance(traced: list[Any], run: Run, limits: Limits, until: Any) -> Run:
-            return loop.advance(problem(traced, run.pending), run, limits, until=until)
+        def advance(traced: list[Any], run: Run, limits: Limits, pause: Pause) -> Any:
+            posed = problem(traced, run.pending)
+            run = loop.advance(posed, run, limits, pause)
+            return run, ending_of(posed.objective, run, limits)
 
-        def solve(traced: list[Any], x0: PyTree, *inputs: Any, **options: Any) -> Run:
+        def solve(traced: list[Any], x0: PyTree, *inputs: Any, **options: Any) -> Any:
             return whole.solve(problem(traced, x0), x0, *inputs, **options)
+
+        def apply(traced: list[Any], function: Callable[..., Any], *inputs: Any) -> Any:
+            return function(functools.partial(value_and_grad, traced), *inputs)
 
         self.start = jax.jit(start, static_argnames="history_rows")
         self.resume = jax.jit(resume)
         self.advance = jax.jit(advance)
         self.solve = jax.jit(solve, static_argnames=("history_rows", "tqdm"))
+        self.apply = jax.jit(apply, static_argnames="function")
         self.paces: dict[Any, Pace] = collections.defaultdict(Pace)
         self.closes_over_tracers: bool | None = None
 
@@ -82,23 +88,27 @@ class Bound(NamedTuple):
     def resume(self, run: Run, state: RunState) -> Run:
         return self.program.resume(self.traced, run, state)
 
-    def advance(self, run: Run, limits: Limits, *, until: Any) -> Run:
-        return self.program.advance(self.traced, run, limits, until)
+    def advance(self, run: Run, limits: Limits, pause: Pause) -> tuple[Run, Ending]:
+        return self.program.advance(self.traced, run, limits, pause)
 
-    def solve(self, x0: PyTree, state: RunState | None, limits: Limits, **options: Any) -> Run:
-        return self.program.solve(self.traced, x0, state, limits, **options)
+    def solve(self, x0: PyTree, *inputs: Any, **options: Any) -> tuple[Run, Ending]:
+        return self.program.solve(self.traced, x0, *inputs, **options)
+
+    def apply(self, function: Callable[..., Any], *inputs: Any) -> Any:
+        """`function(value_and_grad, *inputs)`, compiled. `function` closes over nothing."""
+        return self.program.apply(self.traced, function, *inputs)
 
     def pace(self, params: PyTree) -> Pace:
         """That of the last call with the same shapes, so that a small fit takes one stretch."""
         leaves = jax.tree.leaves((self.traced, params))
         return self.program.paces[tuple(getattr(leaf, "shape", ()) for leaf in leaves)]
 
-    def is_concrete(self, run: Run, limits: Limits) -> bool:
+    def is_concrete(self, run: Run, limits: Limits, pause: Pause) -> bool:
         """Whether `run` can be watched from Python. A closure may hide a tracer until it is run."""
         if has_tracers(run.phase):
             return False
         if self.program.closes_over_tracers is None:
-            jaxpr = jax.make_jaxpr(functools.partial(self.advance, until=1))(run, limits)
+            jaxpr = jax.make_jaxpr(self.advance)(run, limits, pause)
             self.program.closes_over_tracers = has_tracers(jaxpr.consts)
         return not self.program.closes_over_tracers
 

@@ -10,7 +10,8 @@ import optax
 
 from rpropx._core.bounds import Bounds, Declared, declared_bounds, spread_bounds
 from rpropx._core.leaves import PyTree
-from rpropx._core.precision import cast, working_dtype
+from rpropx._core.precision import cast, widen, working_dtype
+from rpropx._minimize.frozen import Frozen
 from rpropx._minimize.objective import layout_of
 
 
@@ -66,3 +67,24 @@ def _tightest(pick: Callable[..., Any], sides: tuple[PyTree, ...], params: PyTre
         return tightest
 
     return layout.join(map(of_part, layout.split(params), *map(layout.split, sides)))
+
+
+def with_frozen(bounds: Bounds | None, frozen: Frozen | None, params: PyTree) -> Bounds | None:
+    """`bounds`, with both sides at the value of each frozen entry, even outside the box."""
+    if frozen is None:
+        return bounds
+    layout = layout_of(params)
+
+    def pinned(side: PyTree, open_side: float) -> PyTree:
+        def of_part(bound: Any, mask: Any, x: Any) -> Any:
+            if mask is None:
+                return bound
+            # An infinite entry stays as it is anyway.
+            return jnp.where(
+                mask & jnp.isfinite(x), widen(x), open_side if bound is None else bound
+            )
+
+        return layout.join(map(of_part, *map(layout.split, (side, frozen.masks, frozen.values))))
+
+    lower, upper = bounds or (None, None)
+    return pinned(lower, -np.inf), pinned(upper, np.inf)

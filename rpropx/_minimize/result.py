@@ -61,6 +61,21 @@ class Tally(NamedTuple):
     has_ended: Array
 
 
+class Validated(NamedTuple):
+    """Where `validate` was lowest.
+
+    Attributes:
+        params, lowest: That point, and the value there.
+        misses: The calls of `validate` since then.
+        due: The step, counted over all slices, at which it is called next.
+    """
+
+    params: PyTree
+    lowest: Array
+    misses: Array
+    due: Array
+
+
 class RunState(NamedTuple):
     """What `minimize(..., state=)` needs to continue a run.
 
@@ -73,6 +88,7 @@ class RunState(NamedTuple):
         moved: For each coordinate, when the optimizer last moved it, as a `Moved`. A bare rpropx
             optimizer holds no coordinate still, so nothing is recorded for it.
         tally: The counters that decide when the run stops.
+        validated: A `Validated`, or `None` for a run without `validate`.
         version: The number of this layout, for `upgrade`.
     """
 
@@ -82,6 +98,7 @@ class RunState(NamedTuple):
     reach: PyTree
     moved: PyTree
     tally: Tally
+    validated: Validated | None
     version: Array
 
 
@@ -111,6 +128,7 @@ def fresh_state(opt_state: Any, params: PyTree) -> RunState:
         reach=jax.tree.map(widen, trainable_zeros(params)),
         moved=jax.tree.map(lambda x: jnp.full_like(x, int(Moved.NEVER), jnp.int8), params),
         tally=tally,
+        validated=None,
         version=count + RUN_STATE_VERSION,
     )
 
@@ -121,10 +139,14 @@ class Result:
     """The outcome of `minimize`, as a pytree.
 
     Attributes:
-        params: The best point of the run.
+        params: The best point of the run. With `validate`, the one at which that was lowest.
         value: The loss at `params`.
-        grad: Its gradient there, as `jax.grad` gives it.
+        grad: Its gradient there, as `jax.grad` gives it. It is `None` for a leaf that is not
+            trained, and 0 for a frozen entry of any other.
         aux: The auxiliary output there, or `None` without `has_aux`.
+        on_bound: Booleans shaped like `grad`: which entries are on a bound.
+        frozen: Likewise, which single entries are frozen or have equal bounds. Both are `None` for
+            a run with neither bounds nor such entries.
         steps: The updates that this call made.
         evaluations: How often this call evaluated `fun`: at the start, at each step, in a line
             search, and in the checks behind `success`.
@@ -139,6 +161,8 @@ class Result:
     value: Array
     grad: PyTree
     aux: PyTree
+    on_bound: PyTree
+    frozen: PyTree
     steps: Array
     evaluations: Array
     status: Array

@@ -8,7 +8,7 @@ from jax import Array
 
 from rpropx._core.leaves import PyTree
 from rpropx._minimize.check.bundle import Bundle
-from rpropx._minimize.history import History
+from rpropx._minimize.history import History, row_of
 from rpropx._minimize.objective import Point
 from rpropx._minimize.result import Tally
 
@@ -16,10 +16,24 @@ NO_END = 2**31 - 1  # No count of steps or evaluations exceeds this.
 
 
 class Limits(NamedTuple):
-    """The arguments of `minimize` that end a run."""
+    """The arguments of `minimize` that end a run. Those that are not in use are `None`."""
 
     max_steps: Any
     gtol: Any
+    check_every: Any
+    patience: Any
+
+
+class Pause(NamedTuple):
+    """When the loop returns, although the run has not ended.
+
+    Attributes:
+        evaluations: Once it has made so many.
+        after_step: Unless this is `None`, also at the next multiple of `check_every` after it.
+    """
+
+    evaluations: Any
+    after_step: Any = None
 
 
 class Phase(enum.IntEnum):
@@ -29,6 +43,24 @@ class Phase(enum.IntEnum):
     STEP = -2
     PROBE = -3
     LAST_PROBE = -4  # The run ends after this check, and so takes no lower point from it.
+    RECALL = -5  # It is the point of a saved state at which `validate` was lowest.
+
+
+class Validation(NamedTuple):
+    """What `validate` has shown.
+
+    Attributes:
+        point: The point at which it was lowest.
+        lowest, misses, due: As in `Validated`.
+        latest, latest_step: Its last value, and the step of this call to which that belongs.
+    """
+
+    point: Point
+    lowest: Array
+    misses: Array
+    due: Array
+    latest: Array
+    latest_step: Array
 
 
 class Run(NamedTuple):
@@ -47,8 +79,7 @@ class Run(NamedTuple):
         lowest: The best point that this check has seen.
         steps: The updates of this call.
         evaluations: The evaluations of this call.
-        success: Whether `best` has passed a check, or meets `gtol`.
-        version: That of the `RunState`.
+        validation: A `Validation`, or `None` without `validate`.
         history: The latest rows, or `None` if none are kept.
     """
 
@@ -64,8 +95,7 @@ class Run(NamedTuple):
     lowest: Point
     steps: Array
     evaluations: Array
-    success: Array
-    version: Array
+    validation: Validation | None
     history: History | None
 
     @property
@@ -78,3 +108,10 @@ class Run(NamedTuple):
 
     def is_in(self, phase: int) -> Array:
         return jnp.equal(self.phase, int(phase))
+
+    def row(self) -> History:
+        """The row of the history for the present step."""
+        seen, loss = self.validation, None
+        if seen is not None:
+            loss = jnp.where(seen.latest_step == self.steps, seen.latest, jnp.nan)
+        return row_of(self.current, self.opt_state, validation=loss)

@@ -1,8 +1,8 @@
 """From `x0` as users write it to the arrays that a run moves, and back.
 
-Integers become floats. Booleans and random keys are set aside. A long list of numbers becomes one
-array, because the time to compile grows with the number of leaves. `fun` and the result see none
-of this: they get the structure of `x0`.
+Integers become floats. Booleans, random keys, frozen leaves and whatever in a model is no parameter
+are set aside. A long list of numbers becomes one array, because the time to compile grows with the
+number of leaves. `fun` and the result see none of this: they get the structure of `x0`.
 """
 
 import dataclasses
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rpropx._core.leaves import PyTree, dtype_of, is_none, is_trainable
+from rpropx._minimize.hosts import Kept, marked, tied
 from rpropx._minimize.static import has_tracers
 
 # More numbers than this are packed. Fewer compile quickly enough as leaves of their own.
@@ -29,11 +30,13 @@ class Variables:
         structure: That of `x0`, in which each packed group is one leaf.
         groups: For each of those leaves, the structure of its group, or `None` for a plain leaf.
         fixed: For each of those leaves, its value if it is set aside, and otherwise `None`.
+        ties: The variables that a model shares, as `hosts.ties_of` gives them.
     """
 
     structure: Any = dataclasses.field(metadata={"static": True})
     groups: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
     fixed: tuple[Any, ...]
+    ties: tuple[Any, ...] = dataclasses.field(metadata={"static": True})
 
     @property
     def is_packed(self) -> bool:
@@ -62,31 +65,45 @@ class Variables:
         """The inverse of `pack`."""
 
         def unpacked(leaf: Any, group: Any, fixed: Any) -> Any:
-            if group is None:
-                return leaf if fixed is None else fixed
-            return group.unflatten(jnp.unstack(leaf))
+            if fixed is not None:
+                return fixed.value if isinstance(fixed, Kept) else fixed
+            return leaf if group is None else group.unflatten(jnp.unstack(leaf))
 
         leaves = self.structure.flatten_up_to(params)
-        return self.structure.unflatten(map(unpacked, leaves, self.groups, self.fixed))
+        tree = self.structure.unflatten(map(unpacked, leaves, self.groups, self.fixed))
+        return tied(tree, self.ties)
 
-    def unpack_gradient(self, grad: PyTree) -> PyTree:
-        """As `unpack`, but a leaf that is set aside has the gradient `None`."""
-        return dataclasses.replace(self, fixed=(None,) * len(self.fixed)).unpack(grad)
+    def unpack_trained(self, tree: PyTree) -> PyTree:
+        """As `unpack`, but with `None` for each leaf that is set aside."""
+        return dataclasses.replace(self, fixed=(None,) * len(self.fixed)).unpack(tree)
 
 
 def as_arrays(x0: PyTree) -> PyTree:
-    """`x0` with an array at each leaf, and floats in place of integers."""
-    arrays = jax.tree.map_with_path(_as_array, x0)
+    """`x0` with floats in place of integers, and with an array or a `Kept` at each leaf."""
+    arrays = jax.tree.map_with_path(_as_array, marked(x0))
     if not any(map(is_trainable, jax.tree.leaves(arrays))):
         raise ValueError(
             f"`x0` must hold at least one number to optimize, but got {x0!r}. Pass a number, an "
-            "array, or a pytree of them."
+            "array, or a pytree of them. In an Equinox module only floating-point arrays count, "
+            "and in a Flax NNX module only each `nnx.Param`."
         )
     return arrays
 
 
-def variables_of(x0: PyTree, *, packs: tuple[type, ...]) -> Variables:
-    """The variables of `as_arrays(x0)`. Only containers of the types in `packs` are packed."""
+def only_arrays(x0: PyTree) -> PyTree:
+    """`as_arrays(x0)` with `None` for each `Kept`. Bounds and other settings have to fit this."""
+    return jax.tree.map(lambda leaf: None if isinstance(leaf, Kept) else leaf, x0)
+
+
+def variables_of(
+    x0: PyTree, *, ties: tuple[Any, ...], frozen: PyTree, packs: tuple[type, ...]
+) -> Variables:
+    """The variables of `as_arrays(x0)`.
+
+    Args:
+        frozen: `None`, or a tree like `x0` in which `True` sets a leaf aside.
+        packs: The types of container that are packed.
+    """
 
     def is_group(node: Any) -> bool:
         if not isinstance(node, packs):
@@ -98,16 +115,27 @@ def variables_of(x0: PyTree, *, packs: tuple[type, ...]) -> Variables:
             and len({dtype_of(leaf) for leaf in leaves}) == 1
         )
 
+    structure: Any
     nodes, structure = jax.tree.flatten(x0, is_leaf=is_group)
-    groups = tuple(None if hasattr(node, "dtype") else jax.tree.structure(node) for node in nodes)
+    groups = tuple(jax.tree.structure(node) if is_group(node) else None for node in nodes)
+    flags = [None] * len(nodes) if frozen is None else structure.flatten_up_to(frozen)
     fixed = tuple(
-        node if group is None and not jnp.issubdtype(node.dtype, jnp.inexact) else None
-        for node, group in zip(nodes, groups)
+        _if_set_aside(node, is_frozen=flag is True) if group is None else None
+        for node, group, flag in zip(nodes, groups, flags)
     )
-    return Variables(structure=structure, groups=groups, fixed=fixed)
+    return Variables(structure=structure, groups=groups, fixed=fixed, ties=ties)
+
+
+def _if_set_aside(leaf: Any, *, is_frozen: bool) -> Any:
+    if isinstance(leaf, Kept):
+        # The arrays of a model are traced, so that new statistics or keys compile nothing.
+        return leaf.value if hasattr(leaf.value, "dtype") else leaf
+    return leaf if is_frozen or not jnp.issubdtype(leaf.dtype, jnp.inexact) else None
 
 
 def _as_array(path: Any, leaf: Any) -> Any:
+    if isinstance(leaf, Kept):
+        return leaf
     if isinstance(leaf, numbers.Real) and not isinstance(leaf, bool | np.generic):
         return np.asarray(float(leaf))
     array = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)

@@ -7,9 +7,11 @@ from jax import Array, lax
 
 from rpropx._core.leaves import PyTree
 from rpropx._minimize import history, loop, opening, progress
+from rpropx._minimize.derivatives import Outcome, as_constant, as_minimum
+from rpropx._minimize.ending import Ending, ending_of, faces_reached
 from rpropx._minimize.problem import Problem
 from rpropx._minimize.result import RunState
-from rpropx._minimize.run import NO_END, Limits, Run
+from rpropx._minimize.run import NO_END, Limits, Pause, Run
 
 _REPORTS = 100  # A traced run cannot read the clock, so it updates its bar once per percent.
 
@@ -22,22 +24,40 @@ def solve(
     *,
     history_rows: int | None,
     tqdm: Any,
+) -> tuple[Run, Ending]:
+    """The finished run. Only the point that it returns has derivatives, which are a minimum's."""
+
+    objective = problem.objective
+
+    def finished() -> tuple[Run, Ending, Outcome]:
+        run = opening.start(problem, x0, history_rows=history_rows)
+        run = _to_the_end(problem, run, state, limits, tqdm)
+        ending = ending_of(objective, run, limits)
+        faces = faces_reached(objective, run, ending.point or run.best)
+        return run, ending, Outcome(ending.success, *faces)
+
+    run, ending, outcome = as_constant(finished)
+    point = as_minimum(objective, ending.point or run.best, outcome)
+    return run, ending._replace(point=point)
+
+
+def _to_the_end(
+    problem: Problem, run: Run, state: RunState | None, limits: Limits, tqdm: Any
 ) -> Run:
-    """The finished run. All its stretches share one copy of the loop, and so of the loss."""
+    """All stretches share one copy of the loop, and so of the loss."""
     last = 1 if tqdm is None else _REPORTS
     report = None if tqdm is None else progress.traced_reporter(tqdm, limits.max_steps)
 
     def stretch(number: Array, run: Run) -> Run:
         # Stretch 0 is the one evaluation from which a saved state is resumed.
         until = jnp.int32(number * (limits.max_steps // _REPORTS + 1)).clip(1)
-        run = loop.advance(problem, run, limits, until=jnp.where(number == last, NO_END, until))
+        run = loop.advance(problem, run, limits, Pause(jnp.where(number == last, NO_END, until)))
         if state is not None:
             run = lax.cond(number == 0, lambda: opening.resume(problem, run, state), lambda: run)
         if report is not None:
             report(run.steps, run.best.value, is_last=number == last)
         return run
 
-    run = opening.start(problem, x0, history_rows=history_rows)
     run = lax.fori_loop(1 if state is None else 0, last + 1, stretch, run)
     if run.history is None:
         return run

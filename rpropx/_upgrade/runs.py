@@ -13,7 +13,7 @@ import optax
 
 from rpropx._classic.elementwise import RpropState
 from rpropx._core.leaves import PyTree, dtype_of
-from rpropx._minimize.result import RunState, fresh_state
+from rpropx._minimize.result import RunState, Validated, fresh_state
 from rpropx._upgrade import misfit
 from rpropx._upgrade.arrays import placed
 from rpropx._upgrade.fit import Fit
@@ -35,7 +35,11 @@ def upgraded_run(saved: PyTree, opt_state: PyTree, upgraded: Fit) -> RunState:
     guides = [node for node in _nodes(opt_state) if _is_shaped_like(node, fields["current"])]
     with misfit.inside(saved, "current"):
         params = _zeros_like(fields["current"], guides, has_containers=hasattr(saved, "_fields"))
-    return upgraded(fields | {"opt_state": opt_state}, fresh_state(opt_state, params))
+    like = fresh_state(opt_state, params)
+    if contents(fields.get("validated")):
+        number, count = like.tally.value, like.tally.steps
+        like = like._replace(validated=Validated(params, lowest=number, misses=count, due=count))
+    return upgraded(fields | {"opt_state": opt_state}, like)
 
 
 def _nodes(tree: PyTree) -> Iterator[PyTree]:

@@ -27,13 +27,20 @@ def as_vector(parts: Iterable[Any], like: Point) -> Array:
     return jnp.concatenate([part.ravel() for part in whole])
 
 
+def as_params(vector: Array, like: Point) -> PyTree:
+    """The inverse of `as_vector`, as a tree like the parameters."""
+    layout, xs = layout_of(like.params), parts_of(like.params)
+    pieces = jnp.split(vector, np.cumsum([x.size for x in xs])[:-1])
+    return layout.join(
+        (_like(p, x).astype(x.dtype) for p, x in zip(pieces, xs)), others=like.params
+    )
+
+
 def site_of(objective: Objective, point: Point, reach: PyTree, *, seed: Array) -> Site:
     layout = layout_of(point.params)
     xs, reaches = layout.split(point.params), layout.split(reach)
-    part_boxes = boxes(objective.bounds, layout, point.params)
-    x, grad = as_vector(xs, point), _gradient(point)
-    lower = as_vector((-np.inf if box.lower is None else box.lower for box in part_boxes), point)
-    upper = as_vector((np.inf if box.upper is None else box.upper for box in part_boxes), point)
+    x, grad = as_vector(xs, point), gradient_of(point.grad, point)
+    lower, upper = faces_of(objective, point)
     is_pressed = (x <= lower) & (grad > 0) | (x >= upper) & (grad < 0)
     is_pinned = jnp.isinf(x) | (lower >= upper) | is_pressed & jnp.isinf(grad)
     x = jnp.where(jnp.isinf(x), 0, x)
@@ -60,17 +67,13 @@ def site_of(objective: Objective, point: Point, reach: PyTree, *, seed: Array) -
 
 def moved(objective: Objective, point: Point, site: Site, probe: Array) -> PyTree:
     """The parameters of a probe."""
-    layout = layout_of(point.params)
-    xs = layout.split(point.params)
-    ends = np.cumsum([x.size for x in xs])
-    moves = jnp.split(jnp.where(site.is_pinned, 0, probe), ends[:-1])
-    parts = [(cast(x, m.dtype) + _like(m, x)).astype(x.dtype) for x, m in zip(xs, moves)]
-    return objective.project(layout.join(parts, others=point.params))
+    x = as_vector(parts_of(point.params), point)
+    return objective.project(as_params(x + jnp.where(site.is_pinned, 0, probe), point))
 
 
 def sample_of(site: Site, there: Point) -> Sample:
     step = jnp.where(site.is_pinned, 0, as_vector(parts_of(there.params), there) - site.x)
-    grad = jnp.where(site.is_pinned, 0, _gradient(there))
+    grad = jnp.where(site.is_pinned, 0, gradient_of(there.grad, there))
     is_usable = there.is_usable & jnp.isfinite(step).all() & jnp.isfinite(grad).all()
     sample = Sample(
         step=step,
@@ -83,9 +86,17 @@ def sample_of(site: Site, there: Point) -> Sample:
     return either(is_usable, sample, optax.tree.zeros_like(sample))
 
 
-def _gradient(point: Point) -> Array:
-    """The gradient, conjugated so that it points uphill."""
-    return as_vector(layout_of(point.params).split(optax.tree.conj(point.grad)), point)
+def gradient_of(grad: PyTree, like: Point) -> Array:
+    """`grad` as a vector, conjugated so that it points uphill."""
+    return as_vector(layout_of(like.params).split(optax.tree.conj(grad)), like)
+
+
+def faces_of(objective: Objective, point: Point) -> tuple[Array, Array]:
+    """The lower and the upper bounds as vectors. An open side is infinite."""
+    part_boxes = boxes(objective.bounds, layout_of(point.params), point.params)
+    lower = as_vector((-np.inf if box.lower is None else box.lower for box in part_boxes), point)
+    upper = as_vector((np.inf if box.upper is None else box.upper for box in part_boxes), point)
+    return lower, upper
 
 
 def _like(piece: Array, x: Array) -> Array:
