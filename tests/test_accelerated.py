@@ -7,8 +7,8 @@ import pytest
 from support import ACCELERATED, each, rosenbrock, slow, train
 
 import rpropx
-from rpropx._accelerated.limited.basis import Basis
 from rpropx._accelerated.limited.secant import Memory
+from rpropx._core.basis import Basis
 from rpropx._core.branches import when, when_in_place
 
 QUICK_COMPILE = True

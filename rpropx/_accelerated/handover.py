@@ -10,8 +10,8 @@ from rpropx._accelerated.arithmetic import largest, norm, ratio, root
 from rpropx._accelerated.blocks import flattened, unflattened
 from rpropx._accelerated.dense.factor import Change, Step, bfgs_change
 from rpropx._accelerated.dense.model import SECANT, Dense
-from rpropx._accelerated.limited.basis import Basis
 from rpropx._accelerated.limited.model import Limited
+from rpropx._core.basis import Basis
 
 # The dense model learns fastest from a start that is too flat. It gets this many times the inverse
 # Hessian, and a share of its own step that about makes up for it.

@@ -12,10 +12,10 @@ from jax import Array
 from rpropx._accelerated.arithmetic import masked
 from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.limited.balance import Imbalance
-from rpropx._accelerated.limited.basis import Basis
 from rpropx._accelerated.limited.preconditioner import SIZE_RANGE, Preconditioner
 from rpropx._accelerated.limited.secant import LARGEST_LOG, Memory
 from rpropx._accelerated.trial import Origin, Trial
+from rpropx._core.basis import Basis
 from rpropx._core.branches import when
 from rpropx._core.precision import cast, smallest_normal
 from rpropx._core.step_size import longest_step

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._accelerated.limited.basis import Basis
 from rpropx._accelerated.trial import Trial
+from rpropx._core.basis import Basis
 from rpropx._core.step_size import Adaptation, compare_signs
 
 _ETA_MINUS, _ETA_PLUS = 0.8, 1.25
