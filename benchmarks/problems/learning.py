@@ -124,7 +124,7 @@ def convnet(channels, noise, dropout, batch, steps):
         return params | {"norms": norms, "bias": jnp.zeros(10)}
 
     def features(p, h):
-        """BatchNorm takes its statistics from the first `count` images, which are never held out."""
+        """BatchNorm takes its statistics from the first `count` images, the training set."""
         for name in shapes:
             # XLA's own convolution is slow inside a loop on a CPU.
             size, kernel = h.shape[1] - 2, p[name]
