@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 from scipy.optimize import nnls
-from support import ACCELERATED, CLASSIC, ELEMENTWISE, OPTIMIZERS, each, feed, slow, stepper, train
+from support import ACCELERATED, OPTIMIZERS, each, feed, slow, stepper, train
 
 import rpropx
 
@@ -157,7 +157,7 @@ def test_lookahead_moves_the_parameters(make, tolerance):
     assert_reaches(jax.jit(jax.vmap(one))(batch, STARTS), Data.fit, tolerance)
 
 
-@each(NAMES + ELEMENTWISE, quick=["irprop_plus_full", "adpbp90b", "irprop_plus"])
+@each(NAMES, quick=["irprop_plus_full", "adpbp90b"])
 def test_projection_that_holds_parameters_until_the_loss_changes(make, tolerance):
     """A step size that grew while its parameter was held would throw it far away afterwards."""
 
@@ -190,7 +190,7 @@ def test_no_spike_under_weight_decay(name, decay):
 
 
 @slow
-@each([name for name in CLASSIC if name not in ("rprop_plus", "irprop_minus")])
+@each([name for name in NAMES if name not in ACCELERATED])
 def test_projected_network_trains_as_with_bounds(make):
     def late_loss(optimizer, seed):
         rng = jax.random.split(jax.random.key(seed), 3)

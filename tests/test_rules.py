@@ -115,18 +115,6 @@ def test_first_steps_per_parameter(make):
 
 
 @each(ELEMENTWISE, quick=["irprop_plus"])
-@pytest.mark.parametrize(("x", "ceiling", "largest"), [(0, None, 0.1), (2, None, 2000), (0, 7, 7)])
-def test_growth_stops_at_a_parameter_that_stays(make, x, ceiling, largest):
-    optimizer, x = make(max_step_size=ceiling), jnp.float32(x)
-
-    def update(_, state):
-        return optimizer.update(jnp.ones_like(x), state, x, value=1.0)[1]
-
-    size = jax.lax.fori_loop(0, 200, update, optimizer.init(x)).step_sizes
-    assert largest <= size < 1.21 * largest
-
-
-@each(ELEMENTWISE, quick=["irprop_plus"])
 def test_automatic_floor_is_a_few_units_in_the_last_place(make):
     sizes = feed(make(), 1000.0, [1, -1] * 100)[2].step_sizes
     assert 2 <= sizes[-1] / np.spacing(np.float32(1000)) <= 16

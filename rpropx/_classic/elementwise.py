@@ -12,8 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._classic.held import is_out_of_scale
-from rpropx._core.leaves import Layout, PyTree, by_parts, spread
+from rpropx._core.leaves import Layout, PyTree, by_parts
 from rpropx._core.loss import no_value_yet, read_value
 from rpropx._core.packing import RESTED, STEPPED, Step, displacement, grad_signs_of, pack, unpack
 from rpropx._core.recovery import Recovery, input_failed
@@ -159,10 +158,7 @@ class Elementwise(Rule):
             _step, adapt=self.adaptation, grad_threshold=self.grad_threshold, on_flip=self.on_flip
         )
         memories = layout.split_fields(_Memory(packed=state.packed, prev_update=state.prev_updates))
-        outcomes = [
-            step(part, memory, flags, first_size=first_size)
-            for part, memory, first_size in zip(parts, memories, self._first_sizes(layout, state))
-        ]
+        outcomes = [step(part, memory, flags) for part, memory in zip(parts, memories)]
 
         moves = [outcome.move for outcome in outcomes]
         state = RpropState(
@@ -172,13 +168,6 @@ class Elementwise(Rule):
             due_shrink=self._due_shrink(state.due_shrink.dtype),
         )
         return ([-move for move in moves] if self.uphill else moves), state
-
-    def _first_sizes(self, layout: Layout, state: RpropState) -> list[Any]:
-        """For each part, the first step size, or `None` if no hold is to stop its growth."""
-        # The updates of a `scale_by_*` are rescaled, so the parameters are no measure for them.
-        if self.adaptation.max_step_size is not None or self.uphill:
-            return layout.split(None)
-        return layout.split(spread("learning_rate", self.learning_rate, state.packed))
 
     def _due_shrink(self, dtype: Any) -> Array:
         floor = 0 if self.adaptation.min_step_size is None else self.adaptation.min_step_size
@@ -191,7 +180,6 @@ def _step(
     memory: _Memory,
     loss: _LossFlags,
     *,
-    first_size: Any,
     adapt: Adaptation,
     grad_threshold: Any,
     on_flip: Callable[[Any], Any],
@@ -218,10 +206,7 @@ def _step(
     # 3. Adapt the step size. An undo has to be as long as the move that it takes back, so its
     # shrink waits for the next call.
     shrink = (flip | _is_undo(last.kind)) & ~undo
-    grow = agree
-    if first_size is not None and part.param is not None:
-        grow &= ~is_out_of_scale(last.size, first_size=first_size, param=part.param)
-    size = adapt(last.size, grow=grow, shrink=shrink, param=part.param)
+    size = adapt(last.size, grow=agree, shrink=shrink, param=part.param)
 
     # 4. Move: against the gradient, or for an undo, against the last move.
     downward = jnp.where(undo, ~last.downward, grad > 0)

@@ -3,7 +3,7 @@
 Their gradients keep their signs, so their step sizes would grow without end, and throw them far
 away on release. Looking for them at every call would cost a pass over the state. So a rule that
 keeps its last parameters looks every few calls, and takes back what a held step size has grown
-since the last look. The elementwise Rprops keep none, and stop a growth that is out of scale.
+since the last look.
 """
 
 from collections.abc import Callable
@@ -20,11 +20,6 @@ from rpropx._core.step_size import Adaptation
 
 # In this many calls a step size grows about fourfold by default.
 _CALLS_PER_LOOK = 8
-
-# A step size is out of scale above the sum of these multiples of the first one and of its
-# parameter. Of a free parameter's long steps across 0, one in hundreds ends that near to it.
-_SCALE_IN_FIRST_STEPS = 10
-_SCALE_IN_PARAMS = 1000
 
 
 def is_held(part: Part, *, start: Array, move: Array) -> Array:
@@ -60,9 +55,3 @@ def without_held_growth(
 
     # After a look that was put off, the next one is due that much sooner.
     return when(is_due, look, sizes), jnp.where(is_due, calls - _CALLS_PER_LOOK, calls)
-
-
-def is_out_of_scale(size: Array, *, first_size: Any, param: Array) -> Array:
-    """Where a step size has outgrown its parameter, which a rule can tell without any memory."""
-    first_size, magnitude = cast((first_size, jnp.abs(param)), size.dtype)
-    return size > _SCALE_IN_FIRST_STEPS * first_size + _SCALE_IN_PARAMS * magnitude
