@@ -9,19 +9,21 @@ set `seen`, so that the tests can tell what they have covered.
 from dataclasses import dataclass
 
 import numpy as np
-from accelerated_reference_dense import Dense, first_step_sizes
+from accelerated_reference_dense import Dense, are_alike, first_step_sizes
 from accelerated_reference_limited import Limited
 
 EPS = np.finfo(float).eps
 RESOLUTION = 8 * EPS  # the shortest step worth taking, relative to the parameter
 SURE_MOVE = 2 * RESOLUTION
 LEARNING_RATE = 0.01
-HANDOVER_LEAST, ENTRIES_PER_EVALUATION = 50, 8000
+HANDOVER_LEAST, ENTRIES_PER_EVALUATION = 75, 8000
 # The judge.
 ROUNDING, RESOLVED_IN_ROUNDINGS, JUMP_IN_SLOPES = 2 * EPS, 1000, 100
 RECHECK_EVERY, RECHECK_UNEXPLAINED_EVERY, RETURNS = 5, 2, 2
 PATIENCE, DOUBT_DURATION, DRIFT_CALLS = 8, 20, 12
 REPEATABLE, AGREEMENT, DRIFT_CALLS_WITHOUT_VALUE = 16 * EPS, 0.1, 40
+TIED_IN_NOISES, RESOLVED_IN_NOISES, NOISE_DECAY = 3.0, 30.0, 0.98
+RESIDUAL_ERROR, MOST_NOISE = 100 * EPS, EPS**0.25
 # What a trial says about the next step.
 SHORTEST_RETRY, LONGEST_RETRY, GROWTH, QUADRATIC_GROWTH = 0.14, 0.6, 3.0, 10.0
 NEARLY_QUADRATIC, CUBIC_LIMIT = 0.1, 3.0
@@ -109,7 +111,9 @@ class Reference:
         sizes = np.full_like(origin.params, self.learning_rate or LEARNING_RATE)
         own_sizes = first_step_sizes(origin) if self.learning_rate is None else sizes
         if self.memory is None and self.dense is not False:
-            return Dense(own_sizes, self.seen)
+            return Dense(
+                own_sizes, self.seen, alike=self.learning_rate is None and are_alike(origin)
+            )
         return Limited(sizes, self.memory, self.seen)
 
 
@@ -186,7 +190,8 @@ class Judge:
 
     def __init__(self, seen):
         self.seen = seen
-        self.accepted_value, self.loss_size = None, 0.0
+        self.accepted_value = None
+        self.loss_size = self.largest_loss = self.noise = 0.0
         self.evaluations = self.rejections = self.doubt = self.drift_clock = 0
         self.drifting = False
         # The number of updates in a row that only went back to the accepted point. The first call
@@ -196,6 +201,7 @@ class Judge:
     def decide(self, trial, value, at_origin, grad_change):
         trial.is_step, trial.drifts = self.returns == 0, self.drifting
         trial.finite = not np.isnan(trial.grad).any() and (value is None or value < np.inf)
+        self.new_noise = NOISE_DECAY * self.noise
         if not trial.finite:
             self.seen.add("not finite")
             wants_recheck = self.rejected(trial, unexplained=False)
@@ -212,6 +218,11 @@ class Judge:
             self.accepted_value, self.rejections = value, 0
         if trial.finite:
             self.evaluations += 1
+        # No more noise is believed than rounding could leave in residuals that have shrunk.
+        size = abs(self.accepted_value or 0)
+        self.largest_loss = max(self.largest_loss, size)
+        possible = min(RESIDUAL_ERROR * np.sqrt(size * self.largest_loss), MOST_NOISE * size)
+        self.noise = min(self.new_noise, possible)
         believed = self.accepted_value is not None and self.doubt <= PATIENCE
         self.loss_size = abs(self.accepted_value) if believed else 0.0
 
@@ -233,13 +244,14 @@ class Judge:
         """Judge a finite step, and return whether the accepted point is to be rechecked."""
         believed = loss.is_known and self.doubt <= PATIENCE
         trapezoid = (trial.old_slope + trial.slope) / 2
-        if believed and (loss.rose or loss.fell):
+        if believed and (loss.rose or loss.fell) and abs(loss.rise) > TIED_IN_NOISES * self.noise:
             self.seen.add("judged by the value")
             trial.accepted = loss.fell
         else:
             self.seen.add("judged by the slopes")
             trial.accepted = trapezoid <= 0
-        trial.rise = loss.rise if believed and loss.resolved else trapezoid
+        resolved = loss.resolved and abs(loss.rise) > RESOLVED_IN_NOISES * self.noise
+        trial.rise = loss.rise if believed and resolved else trapezoid
 
         jumped = believed and loss.jumped
         trial.comparable, trial.loss_changed = not jumped, jumped and loss.fell
@@ -249,7 +261,12 @@ class Judge:
             self.review_doubt(contradicted=loss.fell or not believed, fell=False)
         else:
             margin = abs(trial.slope - trial.old_slope) / 2 + AGREEMENT * abs(trapezoid)
-            confirmed = loss.fell and abs(loss.rise - trapezoid) <= margin
+            mismatch = abs(loss.rise - trapezoid)
+            is_suspect = self.doubt > 0 or mismatch < TIED_IN_NOISES * self.noise
+            if believed and mismatch > margin and is_suspect:
+                self.seen.add("noise")
+                self.new_noise = max(self.new_noise, mismatch)
+            confirmed = loss.fell and mismatch <= margin
             self.review_doubt(contradicted=loss.rose and trial.slope < 0, fell=confirmed)
 
         if trial.accepted:

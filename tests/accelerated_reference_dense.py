@@ -11,13 +11,15 @@ EPS = np.finfo(float).eps
 FIRST_SHARE, ZERO_SHARE, WAKING_SHARE, SHARE_AFTER_CHANGE = 0.17, 0.3, 0.03, 1e-3
 ETA_MINUS, ETA_PLUS, WANTED_CHANGE, INNOCENT_CHANGE = 0.5, 1.2, 0.4, 0.5
 ACCELERATION, LOW_CEILING, HIGHEST_CEILING, STEEPENING, GUESS_POWER = 3.0, 2.0, 1e3, 4.0, 3.0
+MANY, SMALL_PARAM, MOST_SMALL_PARAMS = 20, 0.1, 0.2
+SMALL_DERIVATIVE, MOST_SMALL_DERIVATIVES = 0.003, 0.6
 # The stages.
 CURVED, UNSEEN_CHANGE, PATIENCE, COORDINATES_PER_STEP, ESCAPE_SHARE = 0.7, 0.002, 10, 8, 0.01
 # The update of H.
-WILD, STRETCH, LEAST_EFFECT, LEAST_SHARE, HEADROOM = 25.0, 6.0, 1e-3, 0.03, 10.0
+WILD, STRETCH, LEAST_EFFECT, LEAST_SHARE, HEADROOM = 25.0, 6.0, 1e-3, 0.03, 50.0
 SELF_SCALING, EARLY_SHRINKING, FLATNESS_LIMITS = 0.85, 0.35, (0.1, 30.0)
-INFLATION, FEW_COORDINATES = 0.02, 20
-SHARE_DECAY, LOG_SHARE_LIMITS, SHARE_SLACK = 0.6, (-5.0, 1.0), 15.0
+MOST_INFLATION, FEW_COORDINATES, LEAST_INFLATION, INFLATION_PER_SWEEP = 0.02, 20, 0.004, 3.0
+SHARE_DECAY, LOG_SHARE_LIMITS, SHARE_SLACK = 0.6, (-10.0, 1.0), 15.0
 # The units and the trust region.
 UNIT_IN_STEPS, UNIT_DECAY, NEGLIGIBLE_SHARE, STEADY_CHANGE, FEEDING = 2.0, 0.95, 0.005, 0.4, 1.6
 TOO_SHORT = 1e-3
@@ -27,11 +29,25 @@ IDLE_REACH, EARNED_REACH, PAST_THE_FACE = 0.11, 1.1, 1.001
 NEARLY_DONE, INSENSITIVE, AS_INSENSITIVE, RETREAT_TO, RETREAT_AGAIN = 1e-3, 0.1, 0.1, 0.05, 0.05
 
 
+def are_alike(origin):
+    """Whether the parameters are many, and most of them and their derivatives are of a size."""
+    magnitudes, slopes = np.abs(origin.params), np.abs(origin.grad)
+    return (
+        magnitudes.size >= MANY
+        and np.mean((magnitudes > 0) & (magnitudes < SMALL_PARAM * magnitudes.mean()))
+        <= MOST_SMALL_PARAMS
+        and np.mean(slopes <= SMALL_DERIVATIVE * slopes.max()) <= MOST_SMALL_DERIVATIVES
+    )
+
+
 def first_step_sizes(origin):
     """A share of each parameter. One at 0 gets a step that does as much to the loss as another."""
     known = [x for x in (largest(origin.grad * origin.params), origin.loss_size) if x > 0]
-    guess = over(ZERO_SHARE * min(known, default=1), np.abs(origin.grad))
-    return np.where(origin.params != 0, FIRST_SHARE * np.abs(origin.params), guess)
+    magnitudes, slopes = np.abs(origin.params), np.abs(origin.grad)
+    if are_alike(origin):
+        magnitudes[:], slopes[:] = magnitudes.mean(), slopes.sum()
+    guess = over(ZERO_SHARE * min(known, default=1), slopes)
+    return np.where(magnitudes != 0, FIRST_SHARE * magnitudes, guess)
 
 
 def bfgs(inverse_hessian, s, y):
@@ -41,8 +57,8 @@ def bfgs(inverse_hessian, s, y):
 
 
 class Dense:
-    def __init__(self, sizes, seen):
-        self.seen, self.stage = seen, "signs"
+    def __init__(self, sizes, seen, alike=False):
+        self.seen, self.stage, self.alike = seen, "signs", alike
         self.sizes, self.ceilings = sizes, np.full_like(sizes, ACCELERATION)
         self.H, self.units = np.zeros((sizes.size, sizes.size)), np.zeros_like(sizes)
         self.largest_effect = 1.0  # It is what the most important unit does to the loss.
@@ -98,8 +114,10 @@ class Dense:
             self.log_share = 0.0
         else:
             flatness, unexplored = modelled / (s @ y), max(1 - self.pairs / s.size, 0)
-            power = SELF_SCALING if flatness > 1 else EARLY_SHRINKING * unexplored
-            inflation = 1 + INFLATION * min(s.size / FEW_COORDINATES, 1) ** 2
+            shrinking = 0 if self.alike else EARLY_SHRINKING * unexplored
+            power = SELF_SCALING if flatness > 1 else shrinking
+            most = MOST_INFLATION * min(s.size / FEW_COORDINATES, 1) ** 2
+            inflation = 1 + min(most, LEAST_INFLATION + INFLATION_PER_SWEEP / s.size)
             scale = inflation * np.clip(flatness, *FLATNESS_LIMITS) ** power
             scaled = trial.free & self.active
             best_share = np.clip(np.log(flatness / scale), *LOG_SHARE_LIMITS)
@@ -228,7 +246,10 @@ class Dense:
         sizes = np.where(self.sizes > 0, np.maximum(self.sizes, least), 0)
         effects = np.abs(origin.grad) * sizes
         diagonal = over(sizes**2, effects + LEAST_EFFECT * largest(effects * origin.free))
-        if self.stage == "signs":
+        if self.stage == "signs" and self.alike:
+            self.seen.add("alike")
+            self.H = np.sqrt(diagonal).mean() ** 2 * np.eye(diagonal.size)
+        elif self.stage == "signs":
             self.H = np.diag(diagonal)
         else:
             self.H += np.diag(diagonal * woken)

@@ -12,7 +12,8 @@ ETA_MINUS, ETA_PLUS = 0.8, 1.25
 SQUARE_DECAY, SQUARE_PRIOR, DAMPING = 0.8, 0.1, 1e-5
 FIRST_REFRESH, WAIT_SHARE, LONGEST_WAIT = 4, 0.25, 10
 COVARIANCE_DECAY, RIDGE, LEAST_RIDGE = 0.4, 3e-3, 1e-5
-UNEVEN_DEVIATION, UNEVEN_OUTLIER, TOLERATED, UNIT_FACTORS = 2.2, 1e3, (0.05, 5.0), (0.1, 3.0)
+QUIET, UNEVEN_DEVIATION, UNEVEN_OUTLIER = 2.0, 1.25, 1e3
+TOLERATED, UNIT_FACTORS = (0.3, 3.0), (0.1, 3.0)
 
 
 class Limited:
@@ -85,8 +86,11 @@ class Limited:
         counted = sizes > 0
         if not counted.any():
             return
-        logs = np.log(sizes[counted]) - np.log(sizes[counted]).mean()
-        self.is_uneven |= logs.std() > UNEVEN_DEVIATION or logs.max() > np.log(UNEVEN_OUTLIER)
+        logs = np.log(sizes[counted])
+        not_quiet = logs > logs.mean() - QUIET
+        logs -= logs[not_quiet].mean()
+        self.is_uneven |= logs[not_quiet].std() > UNEVEN_DEVIATION
+        self.is_uneven |= largest(logs) > np.log(UNEVEN_OUTLIER)
         if self.is_uneven:
             self.seen.add("balanced")
             factors = np.ones_like(sizes)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ACCELERATED, each, rosenbrock, slow, train
+from support import ACCELERATED, each, rosenbrock, slow, stepper, train
 
 import rpropx
 from rpropx._accelerated.limited.secant import Memory
@@ -195,6 +195,50 @@ def test_a_long_run_gains_from_the_dense_model(x64):
         for dense in (None, False)
     )
     assert default < 0.1 * limited
+
+
+@slow
+def test_a_float32_run_goes_on_below_the_noise_of_its_value():
+    """Near 1e-8 a step gains less than the value's rounding errors, and the slopes must judge."""
+    x = jnp.linspace(-1, 1, 64)[:, None]
+
+    def loss(p):
+        return (((jnp.tanh(x @ p[0] + p[1]) @ p[2] + 30) - (jnp.sin(3 * x) + 30)) ** 2).mean()
+
+    def lowest(seed):
+        keys = jax.random.split(jax.random.key(seed), 3)
+        params = list(map(jax.random.normal, keys, [(1, 20), (20,), (20, 1)]))
+        return lowest_loss(rpropx.accelerated_rprop(), loss, params, 1000)
+
+    assert jnp.log10(jax.vmap(lowest)(jnp.arange(16))).mean() < -9.7
+
+
+@slow
+def test_a_pinn_whose_points_are_resampled():
+    """u″ = −9·sin(3x), with u(±1) = ±sin(3). The second run has new points at every step."""
+
+    def u(p, x):
+        return jnp.tanh(jnp.tanh(x * p[0][0] + p[1]) @ p[2] + p[3]) @ p[4][:, 0]
+
+    def loss(p, sample):
+        x = jax.random.uniform(jax.random.key(sample), (64,), minval=-1)
+        second = jax.vmap(jax.grad(jax.grad(u, 1), 1), (None, 0))(p, x)
+        edges = (u(p, -1.0) + np.sin(3)) ** 2 + (u(p, 1.0) - np.sin(3)) ** 2
+        return ((second + 9 * jnp.sin(3 * x)) ** 2).mean() + edges
+
+    @jax.jit
+    def error(period):
+        optimizer = rpropx.accelerated_rprop()
+
+        def step(i, carry):
+            return stepper(optimizer, lambda p: loss(p, i // period))(*carry)
+
+        _, state = jax.lax.fori_loop(0, 1000, step, (network(), optimizer.init(network())))
+        x = jnp.linspace(-1, 1, 50)
+        return jnp.abs(jax.vmap(u, (None, 0))(state.origins, x) - jnp.sin(3 * x)).max()
+
+    assert error(100) < 1e-4
+    assert error(1) < 1e-3
 
 
 @slow

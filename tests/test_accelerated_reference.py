@@ -19,7 +19,7 @@ from support import slow
 import rpropx
 
 QUICK_COMPILE = True
-SIZE = 4  # All problems have this size, so that they share their compiled updates.
+SIZE = 4  # Most problems have this size, so that they share their compiled updates.
 TOLERANCE = 1e-6  # of the longest entry of a step
 
 
@@ -39,6 +39,11 @@ def valley(x):
 def slow_bowl(x):
     """A bowl with a flat bottom, which no model fits exactly."""
     return np.sum((np.cumsum(x) - np.array([1, -2, 3, 0.5])) ** 4 * np.array([1, 30, 0.1, 5]))
+
+
+def winding(x):
+    """A valley so narrow that it takes hundreds of steps."""
+    return np.sum(1e5 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 
 
 def decays(x):
@@ -73,6 +78,12 @@ def decayed(x, call):
     return valley(x), derivatives(valley, x) + 30 * x
 
 
+def noisy(x, call):
+    """The first value is so high that rounding could explain the noise of the others."""
+    noise = 0.1 * np.sin(1e5 * x.sum()) if call else 1e24
+    return 1e4 + valley(x) + noise, derivatives(valley, x)
+
+
 class Case(NamedTuple):
     """A run, and the branches of the reference that it must reach."""
 
@@ -87,7 +98,7 @@ class Case(NamedTuple):
 
 FAR, ON_A_FACE = [-1.2, 1.0, -0.5, 0.8], [-1.2, 0.9, -0.5, 0.8]
 BOX = (("bounds", (-1.5, 0.9)),)
-# With both models, the limited-memory one takes the first 51 steps.
+# With both models, the limited-memory one takes the first 76 steps.
 BOTH = (("memory", 3), ("dense", True))
 SECANT = {"BFGS", "BFGS after a cut", "damped", "shortened", "not earned"}
 SWITCH = {"jumped up", "jumped down", "rechecked: another loss", "rechecked: the same loss"}
@@ -110,6 +121,7 @@ QUICK = {
     "a loss that switches": Case(switching, FAR, 50, SWITCH),
     "a loss that drifts": Case(drifting, FAR, 60, DRIFT),
     "weight decay": Case(decayed, [1.1, 1.2, 0.9, 1.0], 66, {"stalled", "doubted"}),
+    "a noisy value": Case(noisy, FAR, 50, {"noise", "judged by the slopes"}),
     "a projection": Case(
         steady(valley),
         [-1.2, 0.5, -0.5, 0.6],
@@ -121,8 +133,8 @@ QUICK = {
     "limited: a valley": Case(steady(valley), FAR, 50, {"refreshed", "pair forgotten"}, BOTH),
     "limited: a wall": Case(walled, FAR, 50, {"not finite"}, BOTH),
     "limited: a loss that switches": Case(switching, FAR, 50, SWITCH, BOTH),
-    "limited: a loss that drifts": Case(drifting, FAR, 70, DRIFT | {"hand-over"}, BOTH),
-    "the hand-over": Case(steady(decays), [2, 9, 1, 0.1], 75, {"hand-over", "BFGS"}, BOTH),
+    "limited: a loss that drifts": Case(drifting, FAR, 90, DRIFT | {"hand-over"}, BOTH),
+    "the hand-over": Case(steady(winding), FAR, 100, {"hand-over", "BFGS"}, BOTH),
     "limited: a ridge": Case(steady(valley), [0, 1, 0, 1], 10, {"no upward curvature"}, BOTH),
     "uneven scales": Case(steady(decays), [2, 25, 1, 0.1], 6, {"balanced"}, BOTH),
 }
@@ -133,6 +145,8 @@ SLOW = {
     "a learning rate": Case(
         steady(slow_bowl), FAR, 40, {"sign step: accelerated"}, (("learning_rate", 1e-4),)
     ),
+    "alike": Case(steady(valley), [*FAR, 0.01, 0] * 4, 40, {"alike", "BFGS"}),
+    "alike, at 0": Case(steady(valley), [0] * 24, 40, {"alike", "BFGS"}),
     "limited: bounds": Case(
         steady(slow_bowl), ON_A_FACE, 18, {"held by a bound"}, (("dense", False), *BOX)
     ),
@@ -151,8 +165,8 @@ def compiled(settings):
 )
 def test_the_library_takes_the_steps_of_the_reference(name, x64):
     case = CASES[name]
-    (init, update), reference = compiled(case.settings), Reference(SIZE, **dict(case.settings))
     x = np.array(case.start, float)
+    (init, update), reference = compiled(case.settings), Reference(x.size, **dict(case.settings))
     state = init(x)
     for call in range(case.steps):
         value, grad = case.evaluate(x, call)
@@ -175,4 +189,4 @@ def test_the_cases_reach_every_branch():
     )
     notes = re.findall(r"seen\.add\((.*?)\)", sources)
     branches = {branch for note in notes for branch in re.findall(r'"(.*?)"', note)}
-    assert branches == set().union(*(case.branches for case in QUICK.values()))
+    assert branches == set().union(*(case.branches for case in CASES.values()))

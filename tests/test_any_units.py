@@ -205,15 +205,15 @@ def test_a_large_regression_in_raw_units():
     x = np.float32(rng.standard_normal((3 * size, size)))
     y = np.float32(x @ rng.standard_normal(size) + rng.standard_normal(3 * size))
     lowest = ((x @ np.linalg.lstsq(x, y)[0] - y) ** 2).mean()
-    scales = [10 ** rng.uniform(-decades, decades, size) for decades in (0, 2, 6)]
-    scales.append(np.r_[1e9, np.ones(size - 1)])
+    scales = [10 ** rng.uniform(-decades, decades, size) for decades in (0, 1, 2, 6)]
+    scales += [np.r_[1e9, np.ones(size - 1)], np.r_[np.full(60, 1e-5), np.ones(size - 60)]]
 
     def fit(scale):
         def loss(w):
             return ((x @ (w * scale) - y) ** 2).mean()
 
         optimizer = rpropx.accelerated_rprop(dense=False)
-        return loss(train(optimizer, loss, jnp.zeros(size), 300)[1].origins)
+        return loss(train(optimizer, loss, jnp.zeros(size), 150)[1].origins)
 
     np.testing.assert_array_less(jax.lax.map(fit, np.float32(scales)), 1.01 * lowest)
 
@@ -227,3 +227,37 @@ def test_a_start_that_is_near_zero_by_chance(make, x64):
     starts = np.array([[first, 1, 2, -1] for first in (1e-6, 1e-16, 1e-30, 1e-100)])
     ends = jax.vmap(lambda start: train(make(), loss, start, 150)[1].origins)(starts)
     np.testing.assert_allclose(ends, [[1, -3, 5, -2.5]] * 4, atol=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("start", [0, 1], ids=["zeros", "random"])
+def test_many_parameters_share_a_unit_only_if_they_are_alike(start, x64):
+    """With a unit for each, chance would make this round bowl take about a step per parameter."""
+    rng, size = np.random.default_rng(0), 80
+    x = rng.standard_normal((10 * size, size))
+    y, start = x @ rng.standard_normal(size), start * rng.standard_normal(size)
+
+    @jax.jit
+    def steps_needed(units):
+        def loss(w):
+            return ((x @ (w / units) - y) ** 2).mean()
+
+        path = train(rpropx.accelerated_rprop(), loss, start * units, 400)[2]
+        return jnp.sum(jax.lax.cummin(jax.vmap(loss)(path)) > 1e-10)
+
+    assert steps_needed(np.ones(size)) == steps_needed(np.full(size, 2.0**-30)) < 40
+    assert steps_needed(10 ** rng.uniform(-8, 8, size)) < 400
+
+
+@slow
+def test_a_symmetric_network_is_not_taken_for_uneven():
+    """On an odd function, the derivatives of biases that start at 0 are only rounding errors."""
+    rng, x = np.random.default_rng(0), jnp.linspace(-2, 2, 101)[:, None]
+    weights = [rng.standard_normal((a, b)) / a**0.5 for a, b in [(1, 16), (16, 16), (16, 1)]]
+
+    def loss(p):
+        hidden = jnp.tanh(jnp.tanh(x @ p[0] + p[3]) @ p[1] + p[4])
+        return ((hidden @ p[2] - jnp.sin(3 * x)) ** 2).mean()
+
+    params = [*weights, jnp.zeros(16), jnp.zeros(16)]
+    assert not train(rpropx.accelerated_rprop(dense=False), loss, params, 10)[1].limited.is_uneven

@@ -15,7 +15,7 @@ from rpropx._core.basis import Basis
 
 # The dense model learns fastest from a start that is too flat. It gets this many times the inverse
 # Hessian, and a share of its own step that about makes up for it.
-_HEADROOM = 10.0
+_HEADROOM = 50.0
 
 
 def written_out(model: Limited, params: list[Array]) -> Dense:

@@ -1,6 +1,6 @@
 """Whether a trial is accepted, from its loss and from the slopes at both ends of its step.
 
-The loss decides, unless it is missing, doubted, or tied within its rounding. Then the trapezoid
+The loss decides, unless it is missing, doubted, or tied within its noise. Then the trapezoid
 rule decides: the loss changed by the mean of the two slopes.
 
 A rejection may only mean that the loss has changed, so that what is remembered of the accepted
@@ -16,12 +16,14 @@ import optax
 from jax import Array
 
 from rpropx._accelerated.arithmetic import ratio
+from rpropx._accelerated.noise import Noise
 from rpropx._core.doubt import is_doubted, no_doubt, reviewed
 from rpropx._core.loss import no_value_yet, read_value
 from rpropx._core.precision import cast, clip_to_finite
 
 _ROUNDING_IN_EPS = 2  # Losses that differ by less are tied.
 _RESOLVED_IN_ROUNDINGS = 1000  # A change of the loss this large has three digits to learn from.
+_TIED_IN_NOISES, _RESOLVED_IN_NOISES = 3.0, 30.0  # These are the like for measured noise.
 _REPEATABLE_IN_EPS = 16  # Sums on a GPU may differ from call to call, but by less than this.
 _AGREEMENT = 0.1  # the share by which a change of the loss may lie outside of its two slopes
 _JUMP_IN_SLOPES = 100  # A loss that changes this much more than its slopes explain has jumped.
@@ -44,6 +46,7 @@ class Record(NamedTuple):
         rejections: The number of trials rejected since the last accepted one.
         returns: The number of updates in a row that only went back to the accepted point.
         doubt: How far `value` is doubted.
+        noise: Its rounding errors, where those are more than its last digit.
         drift_clock: The number of calls until a recheck measures the drift, or 0 for none.
         drifting: 1 if the last recheck measured one.
     """
@@ -53,6 +56,7 @@ class Record(NamedTuple):
     rejections: Array
     returns: Array
     doubt: Array
+    noise: Noise
     drift_clock: Array
     drifting: Array
 
@@ -65,6 +69,7 @@ class Record(NamedTuple):
             rejections=jnp.zeros((), jnp.int32),
             returns=jnp.full((), _RETURNS, jnp.int32),
             doubt=no_doubt(),
+            noise=Noise.none(),
             drift_clock=jnp.zeros((), jnp.int32),
             drifting=jnp.zeros((), jnp.int32),
         )
@@ -136,9 +141,11 @@ def judge(
     loss = _evidence(value, record.accepted_value, slopes)
     finite, is_step = ~loss.failed & ~failed, record.returns == 0
     believed = ~is_doubted(record.doubt) & (value is not None)
+    noise = _narrowed(record.noise.size, slope.dtype)
 
     # 1. Accept a step that did not raise the loss, and a recheck that found its way back.
-    no_worse = jnp.where(believed & (loss.rose | loss.fell), loss.fell, trapezoid <= 0)
+    decides = believed & (loss.rose | loss.fell) & (jnp.abs(loss.rise) > _TIED_IN_NOISES * noise)
+    no_worse = jnp.where(decides, loss.fell, trapezoid <= 0)
     rechecked = ~is_step & finite & (at_origin | (record.returns >= _RETURNS))
     accepted = jnp.where(is_step, finite & no_worse, rechecked)
 
@@ -162,6 +169,10 @@ def judge(
         changed=measures_drift,
     )
 
+    # A single mismatch may be a hill. One that follows a contradiction is noise.
+    is_noise = believed & is_step & finite & ~loss.jumped & ~accounted
+    is_noise &= (record.doubt > 0) | (mismatch < _TIED_IN_NOISES * noise)
+
     # 4. Decide whether the next update is a recheck. A doubted value may drift, so it gets one from
     # time to time. Only two evaluations in a row measure a drift, so it follows an accepted step.
     clock = record.drift_clock
@@ -178,7 +189,9 @@ def judge(
     )
     rechecks = ~accepted & (~is_step | jumped | is_due) | (clock == 1)
 
+    resolved = believed & loss.resolved & (jnp.abs(loss.rise) > _RESOLVED_IN_NOISES * noise)
     accepted_value = jnp.where(accepted, loss.value, record.accepted_value)
+    known_loss = jnp.where(accepted_value < no_value_yet(), jnp.abs(accepted_value), 0)
     loss_size = _narrowed(jnp.abs(accepted_value), slope.dtype)
     return Verdict(
         is_step=is_step,
@@ -186,7 +199,7 @@ def judge(
         accepted=accepted,
         comparable=is_step & finite & ~jumped,
         loss_changed=changed & ~measures_drift & (change > eps**0.5) | jumped & loss.fell,
-        rise=jnp.where(believed & loss.resolved, loss.rise, trapezoid),
+        rise=jnp.where(resolved, loss.rise, trapezoid),
         loss_size=jnp.where(~is_doubted(doubt) & (value is not None), loss_size, 0),
         measures_drift=measures_drift,
         record=Record(
@@ -197,6 +210,7 @@ def judge(
             rejections=rejections,
             returns=jnp.where(rechecks, jnp.minimum(record.returns + 1, _RETURNS), 0),
             doubt=jnp.where(finite, doubt, record.doubt),
+            noise=record.noise.measured(jnp.where(is_noise, mismatch, 0), loss=known_loss, eps=eps),
             drift_clock=clock,
             drifting=drifting,
         ),
@@ -213,7 +227,7 @@ def _evidence(value: Any, accepted_value: Array, slopes: Array) -> _Evidence:
     rise = clip_to_finite(loss.value - accepted_value, accepted_value.dtype)
     rounding = _ROUNDING_IN_EPS * eps * jnp.abs(loss.value)
     # A long computation can lose half of the loss's digits to rounding, and that is no jump.
-    noise = eps**0.5 * jnp.abs(loss.value)
+    half_of_the_digits = eps**0.5 * jnp.abs(loss.value)
     return _Evidence(
         value=loss.value,
         failed=loss.failed,
@@ -221,7 +235,7 @@ def _evidence(value: Any, accepted_value: Array, slopes: Array) -> _Evidence:
         share=ratio(jnp.abs(rise), jnp.maximum(jnp.abs(loss.value), jnp.abs(accepted_value))),
         rose=rise > rounding,
         fell=rise < -rounding,
-        jumped=jnp.abs(rise) > _JUMP_IN_SLOPES * cast(slopes, rise.dtype) + noise,
+        jumped=jnp.abs(rise) > _JUMP_IN_SLOPES * cast(slopes, rise.dtype) + half_of_the_digits,
         resolved=jnp.abs(rise) > _RESOLVED_IN_ROUNDINGS * rounding,
     )
 

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from rpropx._accelerated.blocks import SMALL_PROBLEM, Blocks, flattened, unflattened
 from rpropx._accelerated.dense import learning, proposal
 from rpropx._accelerated.dense.model import SIGNS, WAITING, Dense
-from rpropx._accelerated.dense.signs import SignSteps, first_step_sizes
+from rpropx._accelerated.dense.signs import SignSteps, are_alike, first_step_sizes
 from rpropx._accelerated.handover import written_out
 from rpropx._accelerated.limited import model as limited
 from rpropx._accelerated.limited.model import Limited
@@ -23,7 +24,7 @@ _LARGEST_FACTOR = 2**31  # bytes. An update needs up to a few times as much.
 
 # A dense step costs n², so it takes over once the run has cost about as much as a few hundred of
 # them: after this many evaluations, and one more for every so many entries of its matrix.
-_HANDOVER_LEAST, _ENTRIES_PER_EVALUATION = 50, 8000
+_HANDOVER_LEAST, _ENTRIES_PER_EVALUATION = 75, 8000
 
 Vectors = TypeVar("Vectors", Trial, Origin)
 
@@ -61,9 +62,11 @@ class Models(NamedTuple):
         """
         if self.limited is not None:
             return self
-        signs = SignSteps.start(first_step_sizes(_flat(origin)))
-        signs = optax.tree.where(is_first, signs, self.dense.signs)
-        return self._replace(dense=self.dense._replace(signs=signs))
+        start = _flat(origin)
+        alike = are_alike(start)
+        found = SignSteps.start(first_step_sizes(start, alike)), alike.astype(jnp.int32)
+        signs, alike = optax.tree.where(is_first, found, (self.dense.signs, self.dense.alike))
+        return self._replace(dense=self.dense._replace(signs=signs, alike=alike))
 
     def step(
         self, trial: Trial, origin: Origin, evaluations: Array

@@ -8,6 +8,7 @@ curvature, and makes the other directions conjugate to it.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -40,12 +41,11 @@ class Change(NamedTuple):
     diagonal: Array
 
     def of(self, factor: Array) -> Array:
-        for left, right in self.products:
-            factor += _finite(left)[:, None] * _finite(right)[None]
-        scaled = _finite(self.rows)[:, None] * factor
-        index = jnp.arange(len(factor))
-        changed = scaled + jnp.where(index[:, None] == index[None], _finite(self.diagonal)[None], 0)
-        return jnp.clip(changed, -_LARGEST_ENTRY, _LARGEST_ENTRY)
+        change = jax.tree.map(_finite, self)
+        for left, right in change.products:
+            factor += left[:, None] * right[None]
+        factor = jnp.clip(change.rows[:, None] * factor, -_LARGEST_ENTRY, _LARGEST_ENTRY)
+        return factor.at[jnp.diag_indices(len(factor))].add(change.diagonal)
 
 
 def bfgs_change(

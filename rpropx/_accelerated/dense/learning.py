@@ -21,15 +21,19 @@ _WILD = 25.0  # An overshoot by this factor says little about the curvature near
 _STRETCH = 6.0  # of the model, along a step that found no upward curvature
 
 # Self-scaling. If the loss was flatter than modelled, so are the other directions: they grow by a
-# power of the same factor. They shrink only while most of them are unexplored.
+# power of the same factor. They shrink only while most of them are unexplored, and only if the
+# first matrix rests on a guess for each coordinate.
 _SELF_SCALING, _EARLY_SHRINKING = 0.85, 0.35
 _LEAST_FLATNESS, _MOST_FLATNESS = 0.1, 30.0
-# BFGS soon corrects a direction that is too long, but hardly one that is too short. So all grow
-# by this share at each step. Fewer coordinates than this are soon revisited, and grow less.
-_INFLATION, _FEW_COORDINATES = 0.02, 20
+# BFGS soon corrects a direction that is too long, but hardly one that is too short. So all grow at
+# each step, by at most this share. Fewer coordinates than this are soon revisited, and grow less.
+_MOST_INFLATION, _FEW_COORDINATES = 0.02, 20
+# Each step learns one direction, so a large model has to forget slowly. It grows by this share, and
+# by this power of e in as many steps as it has coordinates.
+_LEAST_INFLATION, _INFLATION_PER_SWEEP = 0.004, 3.0
 # That makes the model's own step too long, so a running share of it is taken.
 _SHARE_DECAY = 0.6
-_LOG_SHARE_LIMITS = -5.0, 1.0
+_LOG_SHARE_LIMITS = -10.0, 1.0
 
 _UNIT_IN_STEPS = 2.0  # A unit is at least this many sign steps.
 _TOO_SHORT = 1e-3  # Sign steps below this share of a unit, as after a stall, leave the unit alone.
@@ -110,10 +114,11 @@ def _secant_change(model: Dense, trial: Trial, pair: _Pair) -> tuple[Change, Arr
     length = norm(model.planned.whitened)
     flatness = jnp.where(pair.curved, bounded(ratio(length**2, pair.curvature), LARGEST), 1)
 
-    unexplored = jnp.maximum(1 - model.pairs.astype(length.dtype) / model.units.size, 0)
-    power = jnp.where(flatness > 1, _SELF_SCALING, _EARLY_SHRINKING * unexplored)
-    inflation = 1 + _INFLATION * min(model.units.size / _FEW_COORDINATES, 1) ** 2
-    scale = inflation * jnp.clip(flatness, _LEAST_FLATNESS, _MOST_FLATNESS) ** power
+    size = model.units.size
+    unexplored = jnp.maximum(1 - model.pairs.astype(length.dtype) / size, 0)
+    shrinking = jnp.where(model.alike > 0, 0, _EARLY_SHRINKING * unexplored)
+    power = jnp.where(flatness > 1, _SELF_SCALING, shrinking)
+    scale = _inflation(size) * jnp.clip(flatness, _LEAST_FLATNESS, _MOST_FLATNESS) ** power
     # The first pair sets the scale: the geometric mean of those that fit its s and its y.
     scale = jnp.where(is_first, ratio(length, norm(whitened_change), otherwise=1), scale)
     scale = jnp.where(pair.curved, scale, 1)
@@ -131,6 +136,11 @@ def _secant_change(model: Dense, trial: Trial, pair: _Pair) -> tuple[Change, Arr
         rows=jnp.where(is_first | trial.free & (model.active > 0), change.rows, 1),
         products=[(jnp.where(learns, left, 0), right) for left, right in change.products],
     ), log_share
+
+
+def _inflation(size: int) -> float:
+    most = _MOST_INFLATION * min(size / _FEW_COORDINATES, 1) ** 2
+    return 1 + min(most, _LEAST_INFLATION + _INFLATION_PER_SWEEP / size)
 
 
 def _remeasured(model: Dense, change: Change, trial: Trial, origin: Origin, pair: _Pair) -> Dense:
@@ -164,6 +174,9 @@ def _remeasured(model: Dense, change: Change, trial: Trial, origin: Origin, pair
     effects = jnp.abs(new.in_units(origin.grad)) * shares
     effects += _LEAST_EFFECT * largest(jnp.where(origin.free, effects, 0))
     diagonal = jnp.where(by_signs | woken, ratio(shares, root(effects)), 0)
+    # Parameters that are alike share one curvature, as their derivatives differ by chance.
+    shared = ratio(jnp.mean(diagonal * new.units), new.units)
+    diagonal = jnp.where(by_signs & (model.alike > 0), shared, diagonal)
     rows = change.rows * ratio(old_units, new.units) * (root(grad_unit) / root(model.grad_unit))
     change = change._replace(rows=jnp.where(by_signs, 0, rows), diagonal=diagonal)
     return new._replace(factor=change.of(model.factor))

@@ -36,6 +36,7 @@ class Dense(NamedTuple):
         pairs: The number of secant pairs since the last sign step.
         idle: The number of steps since the accepted point last moved.
         retreat_loss: The magnitude of the loss at the last retreat, or 0 before the first.
+        alike: 1 if the start point suggested one common unit for all coordinates.
     """
 
     stage: Array
@@ -51,6 +52,7 @@ class Dense(NamedTuple):
     pairs: Array
     idle: Array
     retreat_loss: Array
+    alike: Array
 
     @classmethod
     def start(cls, sizes: Array, stage: int) -> "Dense":
@@ -73,6 +75,7 @@ class Dense(NamedTuple):
             pairs=zeros(dtype=jnp.int32),
             idle=zeros(dtype=jnp.int32),
             retreat_loss=zeros(),
+            alike=zeros(dtype=jnp.int32),
         )
 
     @property

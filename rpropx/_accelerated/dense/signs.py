@@ -1,7 +1,7 @@
 """Sign steps, with which a dense model opens, and starts over after a stall.
 
 They find each coordinate's own scale. Nothing here compares two coordinates, except by what they do
-to the loss, so the units of the parameters drop out.
+to the loss, so the units of the parameters drop out. The one exception is `are_alike`.
 """
 
 from typing import NamedTuple
@@ -29,17 +29,38 @@ _INNOCENT_CHANGE = 0.5  # A derivative that changed by less did not cause an ove
 _GUESS_POWER = 3.0  # The step size of a parameter at 0 can be wrong by any factor: it shrinks fast.
 
 
-def first_step_sizes(origin: Origin) -> Array:
-    """A share of each parameter's magnitude.
+# Among many parameters that start at random, some are small by chance. Their start shows nothing
+# about their units, and a model would take about as many steps as parameters to unlearn it.
+_MANY = 20
+_SMALL_PARAM, _MOST_SMALL_PARAMS = 0.1, 0.2  # of the mean magnitude, and their share
+_SMALL_DERIVATIVE, _MOST_SMALL_DERIVATIVES = 0.003, 0.6  # of the largest, and their share
+
+
+def are_alike(origin: Origin) -> Array:
+    """Whether there are many parameters, whose sizes and derivatives suggest one common unit."""
+    magnitudes, slopes = jnp.abs(origin.params), jnp.abs(origin.grad)
+    if magnitudes.size < _MANY:
+        return jnp.zeros((), bool)
+    is_small = (magnitudes > 0) & (magnitudes < _SMALL_PARAM * magnitudes.mean())
+    is_weak = slopes <= _SMALL_DERIVATIVE * largest(slopes)
+    return (is_small.mean() <= _MOST_SMALL_PARAMS) & (is_weak.mean() <= _MOST_SMALL_DERIVATIVES)
+
+
+def first_step_sizes(origin: Origin, alike: Array) -> Array:
+    """A share of each parameter's magnitude, or of their mean if they are `alike`.
 
     A parameter at 0 has none, and gets a step that does about as much to the loss as the others. If
     its derivative is 0 too, so is its step size, for the time being.
     """
-    effect, loss = largest(origin.grad * origin.params), origin.loss_size
+    magnitudes, slopes = jnp.abs(origin.params), jnp.abs(origin.grad)
+    effect, loss = largest(slopes * magnitudes), origin.loss_size
     both_known = (effect > 0) & (loss > 0)
     effect = jnp.where(both_known, jnp.minimum(effect, loss), jnp.maximum(effect, loss))
-    guess = ratio(_ZERO_SHARE * jnp.where(effect > 0, effect, 1), jnp.abs(origin.grad))
-    sizes = jnp.where(origin.params != 0, FIRST_SHARE * jnp.abs(origin.params), guess)
+
+    magnitudes = jnp.where(alike, magnitudes.mean(), magnitudes)
+    slopes = jnp.where(alike, slopes.sum(), slopes)
+    guess = ratio(_ZERO_SHARE * jnp.where(effect > 0, effect, 1), slopes)
+    sizes = jnp.where(magnitudes != 0, FIRST_SHARE * magnitudes, guess)
     return bounded(sizes, longest_step(sizes.dtype))
 
 

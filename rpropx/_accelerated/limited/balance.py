@@ -15,18 +15,23 @@ from jax import Array
 from rpropx._accelerated.limited.secant import Memory
 from rpropx._core.vectors import dot
 
-# A problem is uneven if the logarithms of the sizes have this standard deviation, or if one size is
-# this many times the typical one of its block.
-_UNEVEN_DEVIATION, _UNEVEN_OUTLIER = 2.2, 1e3
-# Sizes between these multiples of the typical one are left alone. Small ones may be saturated.
-_LOWEST_TOLERATED, _HIGHEST_TOLERATED = 0.05, 5.0
+# A coordinate is quiet if the logarithm of its size is this far below their mean. In a network that
+# comes from a rare feature or a symmetry, and says nothing about the others.
+_QUIET = 2.0
+# A problem is uneven if the logarithms of the other sizes have this standard deviation, or if one
+# size is this many times the typical one of its block.
+_UNEVEN_DEVIATION, _UNEVEN_OUTLIER = 1.25, 1e3
+# Sizes between these multiples of the typical one are left alone. A matrix gets more room, because
+# it may be a network's.
+_TOLERATED_IN_VECTORS, _TOLERATED_IN_MATRICES = (0.3, 3.0), (0.05, 5.0)
 _FASTEST_SHRINKING, _FASTEST_GROWTH = 10.0, 3.0  # of a unit, at once
 
 
 class Imbalance(NamedTuple):
-    """For each block, the logarithm of each coordinate's size over their geometric mean.
+    """For each block, the logarithm of each coordinate's size over the typical one.
 
-    A coordinate whose derivative has not changed is not `counted`, and has 0.
+    The typical size is the geometric mean of those that are `counted`: all but the quiet ones. A
+    coordinate whose derivative has not changed at all has 0.
     """
 
     logs: list[Array]
@@ -37,22 +42,33 @@ class Imbalance(NamedTuple):
         logs, counted, weights = [], [], memory.equal_weights**2
         for differences in memory.differences:
             squares = jnp.tensordot(weights, differences**2, 1)
-            log = jnp.log(jnp.where(squares > 0, squares, 1)) / 2
-            counts = (squares > 0).astype(log.dtype)
-            logs.append(counts * (log - log.sum() / jnp.maximum(counts.sum(), 1)))
-            counted.append(counts)
+            changed = squares > 0
+            log = jnp.log(jnp.where(changed, squares, 1)) / 2
+            counts = changed & (log > _mean(log, changed) - _QUIET)
+            logs.append(jnp.where(changed, log - _mean(log, counts), 0))
+            counted.append(counts.astype(log.dtype))
         return cls(logs, counted)
 
     @property
     def is_uneven(self) -> Array:
-        count = dot(self.counted, self.counted)
-        is_spread = dot(self.logs, self.logs) > _UNEVEN_DEVIATION**2 * count
-        highest = jnp.stack([log.max() for log in self.logs]).max()
-        return is_spread | (highest > math.log(_UNEVEN_OUTLIER))
+        squares = dot(self.counted, [log**2 for log in self.logs])
+        is_spread = squares > _UNEVEN_DEVIATION**2 * dot(self.counted, self.counted)
+        # Where one vector is most of the problem, a quiet coordinate is an outlier too.
+        total = sum(log.size for log in self.logs)
+        outliers = [jnp.abs(x) if x.ndim == 1 and 2 * x.size > total else x for x in self.logs]
+        highest = jnp.stack([log.max() for log in outliers]).max()
+        return is_spread | (highest > jnp.log(_UNEVEN_OUTLIER))
 
     @property
     def unit_factors(self) -> list[Array]:
         """The factors on the units that bring the sizes closer together."""
-        low, high = math.log(_LOWEST_TOLERATED), math.log(_HIGHEST_TOLERATED)
-        excesses = [log - jnp.clip(log, low, high) for log in self.logs]
-        return [jnp.clip(jnp.exp(-x), 1 / _FASTEST_SHRINKING, _FASTEST_GROWTH) for x in excesses]
+        factors = []
+        for log in self.logs:
+            low, high = _TOLERATED_IN_VECTORS if log.ndim == 1 else _TOLERATED_IN_MATRICES
+            excess = log - jnp.clip(log, math.log(low), math.log(high))
+            factors.append(jnp.clip(jnp.exp(-excess), 1 / _FASTEST_SHRINKING, _FASTEST_GROWTH))
+        return factors
+
+
+def _mean(x: Array, where: Array) -> Array:
+    return jnp.sum(x, where=where) / jnp.maximum(jnp.sum(where, dtype=x.dtype), 1)
