@@ -126,6 +126,17 @@ def test_a_callback_changes_no_step(optimizer):
 
 
 @slow
+def test_what_a_callback_changes_is_seen_by_the_next_call():
+    settings = {"centre": 1}
+
+    def solve():
+        options = dict(optimizer=SGD, callback=lambda _: settings.update(centre=2))
+        return rpropx.minimize(lambda x: (x - settings["centre"]) ** 2, 0.0, **options).params
+
+    np.testing.assert_allclose([solve(), solve()], [1, 2], rtol=1e-5)
+
+
+@slow
 def test_validate_under_vmap_and_in_slices():
     @jax.vmap
     def run(centre):

@@ -116,7 +116,7 @@ def minimize(
     _check_state(state, params)
     if state is not None:
         params = state.best
-    with program_for(call) as program:
+    with program_for(call, runs_user_code=callback is not None) as program:
         if not has_tracers((program.traced, params, state, limits)):
             run = program.start(params, history_rows=drive.BUFFER_ROWS if history else None)
             if program.is_concrete(run, limits, Pause(1, None if callback is None else 0)):

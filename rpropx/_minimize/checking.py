@@ -46,16 +46,16 @@ class _Checking(NamedTuple):
     lowest: Point
 
 
-def advance(problem: Problem, run: Run, point: Point, limits: Limits, *, was_probe: Array) -> Run:
+def advance(problem: Problem, run: Run, point: Point, limits: Limits) -> Run:
     """`run`, with its next probe pending or its check concluded. Outside a check it stays."""
 
-    def go_on(run: Run, point: Point, was_probe: Array) -> Run:
+    def go_on(run: Run, point: Point) -> Run:
         site = site_of(problem.objective, run.best, run.reach, seed=run.tally.steps)
-        run = _probed(problem, run, site, point, limits, was_probe=was_probe)
+        run = _probed(problem, run, site, point, limits)
         conclude = functools.partial(_concluded, problem, limits)
         return _when(run.check.opened().is_done, conclude, run, site)
 
-    return _when(run.is_probing, go_on, run, point, was_probe)
+    return _when(run.is_probing, go_on, run, point)
 
 
 def _when(condition: Array, change: Callable[..., Run], run: Run, *inputs: Any) -> Run:
@@ -70,11 +70,9 @@ def _when(condition: Array, change: Callable[..., Run], run: Run, *inputs: Any) 
     return run._replace(**when(on_fields, condition, fields(run), *inputs)._asdict())
 
 
-def _probed(
-    problem: Problem, run: Run, site: Site, point: Point, limits: Limits, *, was_probe: Array
-) -> Run:
+def _probed(problem: Problem, run: Run, site: Site, point: Point, limits: Limits) -> Run:
     """`run` after the probe `point`, or at the beginning of a check."""
-    begins = ~was_probe | run.check.opened().is_done
+    begins = run.check.opened().is_done
     bundle = stages.advance(
         site,
         run.check,

@@ -38,6 +38,7 @@ def from_python(
         run: A new run, at the best point of `state` if there is one.
         tqdm: The class of the progress bar, or `None` for no bar.
     """
+    # `called_at` is the step, over all slices, at which the callback last had its turn.
     evaluations, called_at = 0, None if callback is None else 0
     if state is not None:
         run, _ = program.advance(run, limits, Pause(evaluations=1, after_step=called_at))
@@ -48,13 +49,9 @@ def from_python(
     longest = NO_END if log is None else BUFFER_ROWS - 1
     pace = program.pace(run.pending)
 
-    def result(status: Status | None = None) -> Result:
-        whole = result_of(
-            run if log is None else run._replace(history=log.history()), ending, variables
-        )
-        return (
-            whole if status is None else dataclasses.replace(whole, status=jnp.int32(int(status)))
-        )
+    def result() -> Result:
+        logged = run if log is None else run._replace(history=log.history())
+        return result_of(logged, ending, variables)
 
     try:
         while True:
@@ -73,13 +70,18 @@ def from_python(
                 steps = _fetched(run.tally.steps)
                 if steps != called_at and steps % limits.check_every == 0:
                     called_at = steps
-                    if callback(result(None if has_ended else Status.STEP_LIMIT)) and not has_ended:
-                        return result(Status.STOPPED)
+                    so_far = result() if has_ended else _with_status(result(), Status.STEP_LIMIT)
+                    if callback(so_far) and not has_ended:
+                        return _with_status(so_far, Status.STOPPED)
             if has_ended:
                 return result()
     finally:
         if bar is not None:
             bar.close()
+
+
+def _with_status(result: Result, status: Status) -> Result:
+    return dataclasses.replace(result, status=jnp.int32(int(status)))
 
 
 def _fetched(count: Array) -> int:

@@ -47,10 +47,10 @@ def advance(problem: Problem, run: Run, limits: Limits, pause: Pause) -> Run:
 def _one_round(problem: Problem, limits: Limits, run: Run) -> Run:
     run = _with_step(problem, run)
     point = strongly_typed(problem.objective.evaluate(run.pending))
-    ran, was_probe = run.is_running, run.is_probing
+    ran = run.is_running
     run = run._replace(evaluations=jnp.where(ran, run.evaluations + 1, run.evaluations))
     run = bookkeeping.after_step(run, point, limits)
-    run = checking.advance(problem, run, point, limits, was_probe=was_probe)
+    run = checking.advance(problem, run, point, limits)
     if run.validation is not None:
         run = validation.after_round(problem, run, point, limits, ran=ran)
     if run.history is not None:

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
@@ -9,7 +10,7 @@ from rpropx._core.vectors import max_abs
 from rpropx._minimize import history, validation
 from rpropx._minimize.bookkeeping import extended_reach
 from rpropx._minimize.check.bundle import Bundle
-from rpropx._minimize.check.state import blank
+from rpropx._minimize.check.state import Stage, blank
 from rpropx._minimize.check.vector import as_vector
 from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding
@@ -44,7 +45,7 @@ def start(problem: Problem, x0: PyTree, *, history_rows: int | None) -> Run:
         reach=reach,
         moved=state.moved,
         tally=tally,
-        check=Bundle.of(blank(x)),
+        check=_no_check(x),
         lowest=unknown,
         steps=jnp.int32(0),
         evaluations=jnp.int32(0),
@@ -80,6 +81,7 @@ def resume(problem: Problem, fresh: Run, state: RunState) -> Run:
         phase=jnp.int32(int(Phase.START)),
         pending=current,
         current=best._replace(params=current),
+        check=_no_check(fresh.check.opened().probe),
         opt_state=state.opt_state,
         reach=extended_reach(state.reach, best.params),
         moved=state.moved,
@@ -88,6 +90,10 @@ def resume(problem: Problem, fresh: Run, state: RunState) -> Run:
     if fresh.validation is not None and state.validated is not None:
         resumed = validation.resumed(resumed, state.validated, problem)
     return either(restarts, fresh, resumed)
+
+
+def _no_check(x: Array) -> Bundle:
+    return Bundle.of(blank(x).entering(Stage.DONE))
 
 
 def _check_optimizer(state: RunState, fresh: PyTree) -> None:

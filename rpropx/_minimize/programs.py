@@ -124,8 +124,13 @@ _CACHE: collections.OrderedDict[bytes, _Entry] = collections.OrderedDict()
 
 
 @contextlib.contextmanager
-def program_for(call: Call) -> Iterator[Bound]:
-    """The program for `call`. It may be used only inside the `with` block."""
+def program_for(call: Call, *, runs_user_code: bool = False) -> Iterator[Bound]:
+    """The program for `call`. It may be used only inside the `with` block.
+
+    Args:
+        runs_user_code: Whether that block runs a callback, which may change what `fun` sees after
+            it has been traced.
+    """
     traced, static = partition(call)
     key = fingerprint(static)
     entry = _CACHE.pop(key.digest, None)
@@ -137,7 +142,7 @@ def program_for(call: Call) -> Iterator[Bound]:
         _STATIC.reset(token)
         if entry is None:
             # Tracing may have changed what `fun` sees, if it counts its calls or caches a value.
-            key = fingerprint(static)
+            key = key if runs_user_code else fingerprint(static)
             entry = _Entry(program, _references(key, call.fun))
         _CACHE[key.digest] = entry
         if len(_CACHE) > _MOST_PROGRAMS:
