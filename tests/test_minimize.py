@@ -177,7 +177,7 @@ def test_bounds_with_any_optimizer(name):
 
 @slow
 @pytest.mark.parametrize(
-    "x0", [3, [1, 2], np.array([1, 2]), {"a": 1j, "b": (2.0, None, np.zeros(0))}], ids=str
+    "x0", [3, {"a": 1j, "b": (2, None, np.zeros(0)), "c": np.array([1, 2])}], ids=str
 )
 def test_any_start(x0):
     result = minimize(bowl, x0)

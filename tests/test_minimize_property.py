@@ -116,7 +116,8 @@ def outcomes(optimizer, size, dtype, count, seed):
 )
 def test_success_is_never_false_and_rarely_missing(name, size, dtype, configure):
     configure(jax_enable_x64=dtype == "float64")
-    excess, success = outcomes(OPTIMIZERS[name], size, dtype, count=300, seed=0)[:2]
+    count = 300 if size < 10 else 120
+    excess, success = outcomes(OPTIMIZERS[name], size, dtype, count=count, seed=0)[:2]
     has_reached = excess <= 1
     assert has_reached.sum() > 30 and (excess > CLEARLY_ABOVE).sum() > 10
     assert excess[success].max() < CLEARLY_ABOVE

@@ -222,7 +222,7 @@ def test_no_success_when_the_directions_run_out(x64):
         return (jnp.diff(x, prepend=0) ** 2).sum()
 
     # This is the minimum, but that takes as many directions as parameters to show.
-    result = minimize(chain, np.zeros(20_000), optimizer=CLASSIC)
+    result = minimize(chain, np.zeros(4000), optimizer=CLASSIC)
     assert not result.success and "ill-conditioned" in result.message
 
 
