@@ -1,7 +1,7 @@
-"""An orthogonal basis for one axis of a block, learned from gradient differences.
+"""An orthogonal basis for one axis of an array, learned from the covariance of samples.
 
-A gradient difference is the Hessian times a step, so the eigenvectors of the differences'
-covariance follow the curvature. Each refresh takes one step of subspace iteration towards them.
+The samples are gradient differences or noisy gradients. The eigenvectors of either's covariance
+follow the curvature, and each refresh takes one step of subspace iteration towards them.
 A long axis learns only its leading directions. They replace its first coordinates, and the others
 are the axes themselves, turned just enough to stay orthogonal.
 """
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-# The ridge keeps a direction in place while the differences say nothing about it. Were it near the
+# The ridge keeps a direction in place while the samples say nothing about it. Were it near the
 # rounding error, such directions would depend on the order of sums, and so on devices and batching.
 _RIDGE, _LEAST_RIDGE = 3e-3, 1e-5  # relative to the direction's own image, and to the largest
 
@@ -58,10 +58,7 @@ class Basis(NamedTuple):
 
     def refreshed(self, differences: Array, weights: Array, axis: int, decay: Any) -> "Basis":
         """Learn from gradient differences, stacked along their first axis, times `weights`."""
-        (length, rank), old = self.vectors.shape, self.directions
-        if self.partners is not None:
-            waves = _cosines(length, rank, old.dtype)
-            old = jnp.where(jnp.any(self.vectors != 0), old, waves)  # E may miss the covariance.
+        old = self._probes
         others = [i for i in range(differences.ndim - 1) if i != axis]
 
         def covariance_times(probe: Array, difference: Array) -> Array:
@@ -70,14 +67,37 @@ class Basis(NamedTuple):
         # With a probe for each difference the products are batched, and need no transposed copy.
         probes = weights[:, None, None] ** 2 * old[None]
         sketch = decay * self.sketch + jax.vmap(covariance_times)(probes, differences).sum(0)
+        return self._turned(sketch, old)
 
+    def observing(self, sample: Array, axis: int) -> "Basis":
+        """The same basis, with one more `sample` in its sketch."""
+        others = [i for i in range(sample.ndim) if i != axis]
+        along = times(self.directions.T, sample, axis)
+        return self._replace(sketch=self.sketch + jnp.tensordot(sample, along, (others, others)))
+
+    def turned(self, decay: Any) -> "Basis":
+        """Learn from the samples observed so far, which from now on count `decay` times as much."""
+        return self._turned(decay * self.sketch, self._probes)
+
+    @property
+    def _probes(self) -> Array:
+        """U, or dense waves while U is still E, along which the samples may all be 0."""
+        if self.partners is None:
+            return self.vectors
+        length, rank = self.vectors.shape
+        waves = _cosines(length, rank, self.vectors.dtype)
+        return jnp.where(jnp.any(self.vectors != 0), self.directions, waves)
+
+    def _turned(self, sketch: Array, old: Array) -> "Basis":
+        """One step of subspace iteration from the directions `old`, whose image is `sketch`."""
+        length, rank = old.shape
         strengths = (sketch * old).sum(0)
         image = sketch / (jnp.abs(sketch).max() + 1e-30)
         image += (_RIDGE * jnp.abs(image).max(0, keepdims=True) + _LEAST_RIDGE) * old
         if self.partners is not None:
             # Householder QR picks signs that keep I − Uᵀ·E well conditioned, except for a column
             # that is exactly on its axis.
-            image += _LEAST_RIDGE**2 * waves
+            image += _LEAST_RIDGE**2 * _cosines(length, rank, old.dtype)
         new = jnp.linalg.qr(image[:, jnp.argsort(-strengths)])[0]
         sketch = sketch @ (old.T @ new)
         if self.partners is None:
