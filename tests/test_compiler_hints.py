@@ -21,7 +21,8 @@ MODULES = [
     "rpropx._classic.full_backtracking",
     "rpropx._classic.adpbp.rules",
     "rpropx._classic.adpbp.step",
-    "rpropx._minibatch.rule",
+    "rpropx._minibatch.averaging",
+    "rpropx._minibatch.windows",
 ]
 
 

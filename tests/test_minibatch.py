@@ -1,13 +1,18 @@
 """What is particular to `minibatch_rprop`."""
 
+import math
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import feed, slow
+from minibatch_reference import Reference
+from support import feed, slow, start, train
 
 import rpropx
+from rpropx._minibatch.bases import ranks
 
 
 def fit(optimizer, x0, rows):
@@ -56,3 +61,128 @@ def test_nan_undoes_the_last_move_of_its_coordinate_once():
     updates, _, states = feed(rpropx.minibatch_rprop(), jnp.zeros(2), grads)
     assert updates[10, 0] == -updates[9, 0] > 0 and updates[11, 0] == 0 and updates[11, 1] < 0
     np.testing.assert_allclose(states.step_sizes[-1], [0.015, 0.02], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "shape, expected_ranks",
+    [
+        ((4, 3), {0: 2, 1: 3}),
+        pytest.param((7,), {}, marks=slow),
+        pytest.param((2, 1, 3, 12), {0: 2, 2: 3, 3: 2}, marks=slow),
+    ],
+    ids=str,
+)
+def test_follows_the_reference(shape, expected_ranks, x64):
+    rng = np.random.default_rng(0)
+    params, scales = rng.normal(0, 0.15, shape), np.exp(rng.normal(0, 1, shape))
+    # The means range from noise to a steady slope, and the noise has outliers.
+    grads = scales * (rng.normal(0, 2, shape) + rng.standard_t(2, (500, *shape)))
+    grads *= np.where(rng.random(grads.shape) < 0.003, 100, 1)
+    _, path, states = feed(rpropx.minibatch_rprop(weight_decay=0.03), params, grads)
+    reference = Reference(params, expected_ranks, weight_decay=0.03)
+    np.testing.assert_allclose(path, [reference.step(grad) for grad in grads], 1e-6, 1e-8)
+    np.testing.assert_allclose(states.step_sizes[-1], reference.sizes, 1e-6)
+
+
+def test_weight_decay_is_decoupled_and_follows_the_mask():
+    params = {"w": jnp.full(3, 2.0), "b": jnp.full(2, 2.0)}
+
+    def first_update(scale, **settings):
+        optimizer = rpropx.minibatch_rprop(**settings)
+        grads = optax.tree.full_like(params, scale)
+        return optimizer.update(grads, optimizer.init(params), params)[0]
+
+    # The direction is 1 at any scale, and the decay adds 0.25 × 2 to it.
+    plain = first_update(1.0)
+    decayed = optax.tree.scale(1.5, plain)
+    for scale in (1e-3, 1e3):
+        chex.assert_trees_all_close(first_update(scale, weight_decay=0.25), decayed)
+    for mask in ({"w": True, "b": False}, lambda p: jax.tree.map(lambda x: x.size > 2, p)):
+        got = first_update(1.0, weight_decay=0.25, mask=mask)
+        chex.assert_trees_all_close(got, {"w": decayed["w"], "b": plain["b"]})
+
+
+@slow
+def test_weight_decay_is_stable_at_any_step_size():
+    _, path, _ = feed(rpropx.minibatch_rprop(1e4, weight_decay=0.1), 1e5, jnp.zeros(300))
+    assert np.abs(path).max() <= 1e5 and abs(path[-1]) < 1
+
+
+@pytest.mark.parametrize(
+    "settings, error, message",
+    [
+        ({"weight_decay": -0.1}, ValueError, "`weight_decay` must be finite and at least 0"),
+        ({"weight_decay": optax.constant_schedule(0.1)}, TypeError, "`weight_decay` must be num"),
+        ({"mask": {"w": 0.5, "b": True}}, TypeError, "`mask` must hold booleans"),
+        ({"mask": lambda params: params}, TypeError, "`mask` must hold booleans"),
+        ({"mask": {"w": True}}, ValueError, "`mask` does not fit the parameters"),
+        ({"basis": "yes"}, TypeError, "`basis` must be True or False"),
+    ],
+)
+def test_mistaken_settings(settings, error, message):
+    with pytest.raises(error, match=message):
+        rpropx.minibatch_rprop(**settings).init(start())
+
+
+def test_a_state_with_another_basis_is_an_error():
+    optimizer, state = rpropx.minibatch_rprop(), rpropx.minibatch_rprop(basis=False).init(start())
+    with pytest.raises(ValueError, match="another `basis`"):
+        optimizer.update(start(), state, start())
+    with pytest.raises(ValueError, match="another `basis`"):
+        rpropx.upgrade(state, optimizer.init(start()))
+
+
+def test_optax_sharding_recipe_reaches_every_array():
+    optimizer, params = rpropx.minibatch_rprop(), start() | {"b": jnp.ones(4, "bfloat16")}
+    specs = optax.tree.map_params(
+        optimizer,
+        lambda _, spec: spec,
+        optimizer.init(params),
+        {"w": "rows", "b": "all"},
+        transform_non_params=lambda x: f"{x.ndim} whole axes",
+    )
+    assert specs.grad_rms == specs.remainders == {"w": "rows", "b": "all"}
+    assert (specs.bases, specs.steps) == ("1 whole axes", "0 whole axes")
+
+
+@pytest.mark.parametrize(
+    "shape, most",
+    [((64, 64), 38), ((96, 97), 38), ((3, 3, 64, 64), 24), ((8, 8), 38), ((10**6, 64), 21.01)],
+    ids=str,
+)
+def test_bytes_per_parameter(shape, most):
+    state = jax.eval_shape(rpropx.minibatch_rprop().init, jax.ShapeDtypeStruct(shape, "float32"))
+    used = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
+    assert used < most * math.prod(shape)
+
+
+def test_which_axes_learn_a_basis():
+    """These decide the layout of a checkpoint."""
+    assert ranks((768, 3072)) == {0: 32, 1: 32}
+    assert ranks((3, 3, 16, 128)) == {0: 3, 1: 3, 2: 16, 3: 32}
+    assert ranks((5000, 16)) == {1: 16}
+    assert ranks((50_000, 768)) == ranks((100, 1)) == ranks(()) == {}
+
+
+@slow
+def test_a_bounded_matrix_ends_at_the_constrained_minimum():
+    """A rotated step that is then cut by the box would stop elsewhere."""
+    mixing = np.eye(3) + 0.6
+
+    def loss(w):
+        return ((mixing @ (w - np.array([[2.0], [0.0], [-1.0]]))) ** 2).sum()
+
+    w = train(rpropx.minibatch_rprop(bounds=(None, 1)), loss, jnp.zeros((3, 3)), 3000)[0]
+    assert (w[0] == 1).all()
+    np.testing.assert_allclose(jax.grad(loss)(w)[1:], 0, atol=1e-3)
+
+
+@slow
+@pytest.mark.parametrize("sign", [1, -1], ids=["shrinking weights", "growing weights"])
+def test_only_shrinking_weights_forget_large_gradients(sign, x64):
+    params = np.array([3.0, 4.0])
+    grads = sign * np.where(np.arange(300)[:, None] < 10, [1e6, 1e7], 1)
+    _, path, states = feed(rpropx.minibatch_rprop(), params, grads)
+    assert (states.grad_rms[-1, 1] < 20) if sign > 0 else (states.grad_rms[-1, 1] > 1e4)
+    reference = Reference(params, {})
+    np.testing.assert_allclose(path, [reference.step(grad) for grad in grads], 1e-6)

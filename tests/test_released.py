@@ -27,7 +27,8 @@ FOLDER = Path(__file__).parent / "data" / "0.1.0"
 CHANGELOG = Path(__file__).parents[1] / "CHANGELOG.md"
 
 ACCELERATED = [name for name in RUNS if re.match("accelerated|minimize-default", name)]
-UNCHANGED = [name for name in RUNS if name not in ACCELERATED]
+MINIBATCH = [name for name in RUNS if name.startswith("minibatch")]
+UNCHANGED = [name for name in RUNS if name not in ACCELERATED + MINIBATCH]
 
 # The leaves that decide none of the next few steps, so that only `assert_whole` guards them. The
 # keys are patterns for the start of a run's name.
@@ -164,7 +165,7 @@ def test_the_continuations_pass_a_refresh_a_window_and_the_end_of_a_pass(files):
     for name, state in states.items():
         if name in ACCELERATED:
             assert 4 < state.next_refresh <= state.evaluations + 1
-        if name.startswith("minibatch"):
+        if name in MINIBATCH:
             assert state.window_start > 0
             assert state.steps + 1 - state.window_start >= 70 + 0.03 * (state.steps + 1)
     assert states["accumulate"].chunk == 2
@@ -205,6 +206,35 @@ def test_the_programs_in_its_docs_run_unchanged(path, tmp_path, monkeypatch, con
     configure(jax_disable_most_optimizations=False)
     monkeypatch.chdir(tmp_path)
     exec(compile(path.read_text("utf-8"), path.name, "exec"), {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("basis", [True, pytest.param(False, marks=slow)])
+def test_minibatch_keeps_every_leaf_and_starts_from_its_own_axes(basis, files):
+    name, optimizer = MINIBATCH[0], rpropx.minibatch_rprop(basis=basis)
+    saved, new = saved_state(name, files), optimizer.init(fresh(name)[0])
+    state = rpropx.upgrade(saved, jax.eval_shape(lambda: new))
+    chex.assert_trees_all_equal(
+        named_leaves(state), named_leaves(new) | named_leaves(saved), strict=True
+    )
+
+
+@slow
+@pytest.mark.parametrize("name", MINIBATCH)
+def test_minibatch_goes_on_near_its_released_path(name, files):
+    """The RMS has another span now, so the steps are alike, and an undo is the same."""
+    params, state = opened(name, files["orbax"][name])
+    with np.load(FOLDER / "continuations.npz") as released:
+        expected = released[name] - flat(params)
+    moves = RUNS[name].paths((params, state)) - flat(params)
+    assert np.linalg.norm(moves - expected) < 0.15 * np.linalg.norm(expected)
+    after_nan = list(SETBACKS).index("NaN")
+    np.testing.assert_allclose(moves[after_nan, 0], expected[after_nan, 0], 0, 2e-5)
+
+
+def test_minibatch_remainders_must_fit_the_parameters(files):
+    like = rpropx.minibatch_rprop().init(first_params("small"))
+    with pytest.raises(ValueError, match="another dtype"):
+        rpropx.upgrade(saved_state(MINIBATCH[0], files), like)
 
 
 # Version 1 of `AcceleratedState` had only the limited-memory model. Where today's optimizer has

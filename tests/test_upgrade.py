@@ -295,7 +295,7 @@ def test_other_optimizers_and_settings(one, other, message):
 def test_remainders_of_half_precision_are_not_dropped():
     half, single = (rpropx.minibatch_rprop().init(start(d)) for d in ("bfloat16", "float32"))
     for saved, like in ((half, single), (single, half)):
-        with pytest.raises(ValueError, match="another dtype"):
+        with pytest.raises(ValueError, match=r"`remainders\..*parameters of the dtype"):
             rpropx.upgrade(through_msgpack(saved), like)
 
 

@@ -1,16 +1,25 @@
 """`minibatch_rprop` as users call it."""
 
+from collections.abc import Callable
+
 import optax
+from jax.typing import ArrayLike
 
 from rpropx._core import checks
 from rpropx._core.bounds import Bounds, check_bounds
 from rpropx._core.leaves import PyTree
 from rpropx._core.optimizer import Optimizer
+from rpropx._minibatch.decay import check_mask
 from rpropx._minibatch.rule import Minibatch
 
 
 def minibatch_rprop(
-    learning_rate: PyTree = 0.02, *, bounds: Bounds | None = None
+    learning_rate: PyTree = 0.02,
+    *,
+    weight_decay: ArrayLike = 0.0,
+    mask: PyTree | Callable[[PyTree], PyTree] = None,
+    basis: bool = True,
+    bounds: Bounds | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Rprop for mini-batches and other noisy gradients. Needs `params`, and no `value=`.
 
@@ -22,8 +31,15 @@ def minibatch_rprop(
 
     Args:
         learning_rate: The first step size: a number, or a pytree like the parameters. It is reached
-            over the first 40 steps. A matrix of small entries starts with less, down to a fifth.
-        bounds: `(lower, upper)`, each a number, array, pytree or `None`.
+            over the first 20 steps. A matrix of small entries starts with less, down to a fifth.
+        weight_decay: Decoupled weight decay, on the scale of `optax.adamw`'s: each step also takes
+            its step size times `weight_decay` times the parameter off.
+        mask: Which leaves decay, as in `optax.adamw`: a pytree of booleans like the parameters, a
+            prefix of one, or a function from the parameters to one. By default all do.
+        basis: Whether matrices and convolution kernels step in a learned basis. That takes fewer
+            steps, at the price of a few matrix products in each.
+        bounds: `(lower, upper)`, each a number, array, pytree or `None`. A leaf with a bound steps
+            along its own axes.
 
     Examples:
         One row at a time, it finds the mean of nine zeros and a ten, and not their median.
@@ -42,10 +58,15 @@ def minibatch_rprop(
     References:
         docs/minibatch.md has the algorithm and its measurements.
     """
+    if not isinstance(basis, bool):
+        raise TypeError(f"`basis` must be True or False, but got {basis!r}.")
     rule = Minibatch(
         name="minibatch_rprop",
         needs_value=False,
         learning_rate=checks.learning_rate(learning_rate),
         bounds=check_bounds(bounds),
+        weight_decay=checks.non_negative("weight_decay", weight_decay, fix="Try 0.01, or 0."),
+        mask=check_mask(mask),
+        learns_bases=basis,
     )
     return Optimizer.of(rule)

@@ -5,12 +5,20 @@ from typing import NamedTuple
 from jax import Array
 
 from rpropx._core.leaves import PyTree
-from rpropx._core.packing import grad_signs_of, step_sizes_of
+from rpropx._core.packing import Step, grad_signs_of, step_sizes_of
+from rpropx._minibatch.bad_start import Watch
+
+VERSION = 2
 
 # The kind of a packed step says whether the last window left a sign: `STEPPED` or `RESTED`. While a
 # coordinate's gradient is NaN, it is one of these two instead.
 UNDOING = 2  # This update takes the one before it back.
 WAITING = 3  # There is nothing left to take back.
+
+
+def is_running(step: Step) -> Array:
+    """Whether the coordinate's last gradient was a number: it is neither undoing nor waiting."""
+    return step.kind < UNDOING
 
 
 class MinibatchState(NamedTuple):
@@ -19,13 +27,17 @@ class MinibatchState(NamedTuple):
     Attributes:
         packed: One float per coordinate with its step size and the direction of its last window.
             Never cast it.
-        grad_rms: The running root mean square of the gradient.
-        offsets: The scout minus its average.
+        grad_rms: The running root mean square of the gradient, in the leaf's learned basis.
+        offsets: The fast iterate minus its average.
         prev_updates: The last update, to take back after a NaN.
-        window_origins: The scout at the start of this window.
-        remainders: At half-precision leaves, the movement that rounding has held back so far.
+        window_origins: The fast iterate at the start of this window.
+        remainders: At half-precision leaves, the movement that rounding has held back so far. The
+            other leaves have zeros of one byte, so that the tree is that of the parameters.
+        bases: The learned bases of all leaves, as one vector.
+        watch: What shows that `grad_rms` still holds the gradients of a bad start.
         steps: The number of updates.
         window_start: The number at which this window began.
+        version: The number of this layout, for `upgrade`.
     """
 
     packed: PyTree
@@ -34,8 +46,11 @@ class MinibatchState(NamedTuple):
     prev_updates: PyTree
     window_origins: PyTree
     remainders: PyTree
+    bases: Array
+    watch: Watch
     steps: Array
     window_start: Array
+    version: Array
 
     @property
     def step_sizes(self) -> PyTree:

@@ -22,8 +22,9 @@ from typing import Any
 from rpropx._accelerated.state import AcceleratedState
 from rpropx._classic.adpbp.state import AdpBPState
 from rpropx._classic.full_backtracking import FullBacktrackingState
+from rpropx._minibatch.state import MinibatchState
 from rpropx._minimize.result import RunState
-from rpropx._upgrade import accelerated, classic, run_state
+from rpropx._upgrade import accelerated, classic, minibatch, run_state
 from rpropx._upgrade.fields import Fields
 
 Migration = Callable[[Fields, Any], Any]
@@ -34,6 +35,7 @@ MIGRATIONS: dict[type, dict[int, Migration]] = {
     FullBacktrackingState: {1: classic.full_backtracking_from_1},
     AdpBPState: {1: classic.adpbp_from_1},
     AcceleratedState: {1: accelerated.from_1},
+    MinibatchState: {1: minibatch.from_1},
     RunState: {1: run_state.from_1},
 }
 

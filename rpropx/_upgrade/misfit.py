@@ -10,7 +10,7 @@ from rpropx._accelerated.state import AcceleratedState
 from rpropx._classic.elementwise import RpropState
 from rpropx._core.leaves import PyTree
 from rpropx._inspect import STATES
-from rpropx._minibatch.rule import MinibatchState
+from rpropx._minibatch.state import MinibatchState
 from rpropx._minimize.result import RunState
 from rpropx._upgrade.nodes import contents, is_array, is_leaf
 from rpropx._wrappers.accumulate import AccumulateState
@@ -36,6 +36,9 @@ _SETTINGS: dict[tuple[type, str], str] = {
     (MinibatchState, "remainders"): (
         "The parameters had another dtype: only one side has them in half precision. Call `init` "
         "on parameters of the saved dtype."
+    ),
+    (MinibatchState, "bases"): (
+        "It was saved with another `basis`. Pass the same one to `minibatch_rprop`."
     ),
     (AcceleratedState, "limited"): _OTHER_MODEL,
     (AcceleratedState, "dense"): _OTHER_MODEL,
