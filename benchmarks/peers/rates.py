@@ -34,14 +34,14 @@ def best_settings(final_loss, budgets):
     for cosine in (False, True):
         rungs = FIRST_RUNGS
         for budget in sorted(budgets):
-            best, loss = _search(final_loss, [Setting(rung, cosine, budget) for rung in rungs])
+            best, loss = search(final_loss, [Setting(rung, cosine, budget) for rung in rungs])
             finalists[budget][best] = loss
             # Longer runs cost more and favour lower rates, so their grid starts small and lower.
             rungs = range(best.rung - 2, best.rung + 1)
     return [min(losses, key=losses.get) for losses in finalists.values()]
 
 
-def _search(final_loss, grid):
+def search(final_loss, grid):
     """The best setting and its loss. The grid grows until the best has a neighbour on each side."""
     losses = {setting: final_loss(setting) for setting in grid}
     while True:
