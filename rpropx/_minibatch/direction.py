@@ -41,8 +41,9 @@ class Statistics(NamedTuple):
 def normalized(grad: Array, old: Statistics, *, count: Array) -> tuple[Array, Statistics]:
     """The direction of update number `count`, and the statistics with this gradient in them."""
     grad, count = cast((grad, count), old.rms.dtype)
+    grad = jnp.where(input_failed(grad), 0, grad)
     if not old.bases:
-        direction, rms = _over_rms(_finite(grad, old.rms), old.rms, count)
+        direction, rms = _over_rms(grad, old.rms, count)
         return direction, old._replace(rms=rms)
 
     grad = _finite(grad, old.rms.max())
@@ -78,20 +79,22 @@ def _over_rms(grad: Array, rms: Array, count: Array) -> tuple[Array, Array]:
     """`grad` over the updated RMS, and that RMS. Neither is squared, so any scale works."""
     # An RMS of 0 has seen no gradient yet, and starts from the first one.
     negligible = _HEADROOM * smallest_normal(rms.dtype)
-    known = jnp.where(rms > negligible, rms, jnp.abs(grad))
-    ratio = jnp.minimum(jnp.abs(grad), _OUTLIER * known) / jnp.where(known > negligible, known, 1)
+    first = jnp.where(jnp.abs(grad) < _largest_gradient(grad), jnp.abs(grad), 1)
+    known = jnp.where(rms > negligible, rms, first)
+    size = jnp.minimum(jnp.abs(grad), _OUTLIER * known)
+
     recency = 1 + (_FIRST_RECENCY - 1) / (1 + count / _YOUTH)
     weight = recency / (count + _FIRST_RECENCY)
-    growth = jnp.sqrt(1 - weight + weight * ratio**2)
-    growth = jnp.maximum(growth, ratio / _LARGEST_DIRECTION)
-    rms = jnp.minimum(known * growth, _largest_gradient(grad))
+    ratio = size / jnp.where(known > negligible, known, 1)
+    rms = known * jnp.sqrt(1 - weight + weight * ratio**2)
+    rms = clip(rms, size / _LARGEST_DIRECTION, _largest_gradient(grad))
+
     largest = _LARGEST_DIRECTION * rms
     return clip(grad, -largest, largest) / jnp.where(rms > negligible, rms, 1), rms
 
 
 def _finite(grad: Array, rms: Array) -> Array:
-    """`grad` with 0 for a NaN, and an ordinary outlier for an infinity."""
-    grad = jnp.where(input_failed(grad), 0, grad)
+    """`grad` with an ordinary outlier for each infinity, which a basis would spread as NaN."""
     outlier = jnp.sign(grad) * jnp.where(rms > 0, _OUTLIER * rms, 1)
     return jnp.where(jnp.abs(grad) < _largest_gradient(grad), grad, outlier)
 
