@@ -49,8 +49,8 @@ def _update(grads, state, params=None):
         lax.cond(state.count == 0, _first_step, _later_step, grad, leaf, state.count)
         for grad, leaf in zip(grads, state.leaves)
     ]
-    steps, leaves = zip(*results)
-    return tree.unflatten(steps), State(count=state.count + 1, leaves=list(leaves))
+    steps, leaves = [step for step, _ in results], [leaf for _, leaf in results]
+    return tree.unflatten(steps), State(count=state.count + 1, leaves=leaves)
 
 
 def _first_step(grad, leaf, count):
