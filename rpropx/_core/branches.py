@@ -1,6 +1,5 @@
 """Branches that cost next to nothing while they are not taken, also under `vmap`."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +9,11 @@ import optax
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
+
+
+def either(condition: Array, if_true: Any, if_false: Any) -> Any:
+    """One of two trees. Leaves that they share cost nothing."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
 def when(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
@@ -25,12 +29,12 @@ def when(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def when_in_place(change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any) -> Tree:
+def when_in_loop(change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any) -> Tree:
     """Like `when`, for `change(tree, *inputs)` on a large `tree`. `change` closes over no array.
 
     XLA copies an array that passes through a branch untouched, unless the other side updates it in
-    place. So this is a loop that runs at most once, whose carry always stays where it is.
+    place. So this is a loop that runs at most once, whose carry always stays where it is. It has no
+    reverse derivative.
     """
 
     def once(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
@@ -42,14 +46,22 @@ def when_in_place(change: Callable[..., Tree], condition: Array, tree: Tree, *in
     return result
 
 
+# The same with all derivatives. Their rule keeps `change` alive, and all that it closes over.
+when_in_place = jax.custom_jvp(when_in_loop, nondiff_argnums=(0,))
+
+
 @when_in_place.defjvp
 def _as_a_branch(change: Callable[..., Any], primals: Any, tangents: Any) -> Any:
-    """Such a loop has no reverse derivative, and the branch does."""
-
     def branch(condition: Array, tree: Any, *inputs: Any) -> Any:
         return when(condition, lambda old: change(old, *inputs), tree)
 
     return jax.jvp(branch, primals, tangents)
+
+
+def in_any_run(condition: Array) -> Array:
+    """`condition`, or under `vmap` one answer for the whole batch."""
+    any_run, _ = _any_run_and_this(condition)
+    return any_run
 
 
 @jax.custom_batching.custom_vmap
@@ -61,5 +73,4 @@ def _any_run_and_this(condition: Array) -> tuple[Array, Array]:
 @_any_run_and_this.def_vmap
 def _of_batch(size: int, is_batched: Any, conditions: Array) -> Any:
     # The batch may itself be part of a larger one.
-    any_run, _ = _any_run_and_this(conditions.any())
-    return (any_run, conditions), (False, True)
+    return (in_any_run(conditions.any()), conditions), (False, True)

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.precision import cast, largest_finite, widen, working_dtype
 from rpropx._core.vectors import all_of
 from rpropx._minimize import stopping
-from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding
 from rpropx._minimize.objective import Point, layout_of, negligible_move, parts_of
 from rpropx._minimize.run import Limits, Phase, Run

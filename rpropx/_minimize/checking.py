@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either, when_in_loop
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
 from rpropx._core.vectors import max_abs
@@ -17,7 +18,6 @@ from rpropx._minimize.check.bundle import Bundle
 from rpropx._minimize.check.noise import least_noise
 from rpropx._minimize.check.state import Check, Site
 from rpropx._minimize.check.vector import as_vector, moved, sample_of, site_of
-from rpropx._minimize.control import either, when
 from rpropx._minimize.findings import Finding, first_that_holds, is_any, is_minimum
 from rpropx._minimize.objective import Point, layout_of, parts_of
 from rpropx._minimize.problem import Problem
@@ -67,7 +67,7 @@ def _when(condition: Array, change: Callable[..., Run], run: Run, *inputs: Any) 
     def on_fields(before: _Checking, *inputs: Any) -> _Checking:
         return fields(change(run._replace(**before._asdict()), *inputs))
 
-    return run._replace(**when(on_fields, condition, fields(run), *inputs)._asdict())
+    return run._replace(**when_in_loop(on_fields, condition, fields(run), *inputs)._asdict())
 
 
 def _probed(problem: Problem, run: Run, site: Site, point: Point, limits: Limits) -> Run:

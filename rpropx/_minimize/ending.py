@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
 from rpropx._minimize import bookkeeping, stopping, validation
 from rpropx._minimize.check.vector import as_params, as_vector, faces_of, gradient_of
-from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding, Status, is_minimum
 from rpropx._minimize.objective import Objective, Point, parts_of
 from rpropx._minimize.result import RUN_STATE_VERSION, Result, RunState, Validated

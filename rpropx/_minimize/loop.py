@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rpropx._core.branches import in_any_run, when_in_loop
 from rpropx._core.leaves import PyTree
 from rpropx._minimize import bookkeeping, checking, history, validation
-from rpropx._minimize.control import in_any_run, when
 from rpropx._minimize.objective import Point
 from rpropx._minimize.problem import Problem, line_search_evaluations, strongly_typed
 from rpropx._minimize.result import Moved
@@ -75,5 +75,5 @@ def _with_step(problem: Problem, run: Run) -> Run:
         )
 
     before = _Stepping._make(getattr(run, name) for name in _Stepping._fields)
-    after = when(step, run.is_in(Phase.STEP), before, run.current)
+    after = when_in_loop(step, run.is_in(Phase.STEP), before, run.current)
     return run._replace(**after._asdict())

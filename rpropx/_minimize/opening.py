@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
 from rpropx._core.vectors import max_abs
@@ -12,7 +13,6 @@ from rpropx._minimize.bookkeeping import extended_reach
 from rpropx._minimize.check.bundle import Bundle
 from rpropx._minimize.check.state import Stage, blank
 from rpropx._minimize.check.vector import as_vector
-from rpropx._minimize.control import either
 from rpropx._minimize.findings import Finding
 from rpropx._minimize.objective import is_close, parts_of
 from rpropx._minimize.problem import Problem, strongly_typed

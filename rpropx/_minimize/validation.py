@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either, when_in_loop
 from rpropx._core.precision import cast
-from rpropx._minimize.control import either, when
 from rpropx._minimize.findings import Status, first_that_holds
 from rpropx._minimize.objective import Point, is_close
 from rpropx._minimize.problem import Problem
@@ -74,7 +74,7 @@ def after_round(problem: Problem, run: Run, point: Point, limits: Limits, *, ran
         steps=run.steps,
         next_due=next_multiple(run.tally.steps, limits.check_every),
     )
-    validation = when(validated, is_recall | is_due | has_just_ended, run.validation, now)
+    validation = when_in_loop(validated, is_recall | is_due | has_just_ended, run.validation, now)
     would_go_on = is_between_steps | run.is_in(Status.STEP_LIMIT)
     phase = first_that_holds(
         (is_recall, Phase.START),

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._minimize.check.state import Check, Site, Stage, nonzero
-from rpropx._minimize.control import either
 
 _MOST_BLOCKS = 24
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._minimize.check import faces, model
 from rpropx._minimize.check.model import Secant
 from rpropx._minimize.check.noise import with_irregularity
 from rpropx._minimize.check.state import Check, Line, Sample, Site, Stage, nonzero
-from rpropx._minimize.control import either
 
 # A line gets so many probes, but fewer if none of them finds the floor.
 _MOST_TRIES, _MOST_STEERS = 20, 8

@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 
+from rpropx._core.branches import either
 from rpropx._minimize.check import faces
 from rpropx._minimize.check.noise import with_irregularity
 from rpropx._minimize.check.state import Check, Sample, Site, Stage
-from rpropx._minimize.control import either
 
 _MOST_TRIES = 8
 _SHORTENING = 1 / 4

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._minimize.check.scatter import scatter
 from rpropx._minimize.check.state import Check, Noise, Sample, Site, Stage, nonzero
-from rpropx._minimize.control import either
 
 # The probes come in opposite pairs. An optimizer often ends right beside a jump of an adaptive
 # solver, and then one probe of each pair crosses it.

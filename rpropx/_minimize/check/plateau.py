@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rpropx._core.branches import either
 from rpropx._minimize.check.state import Check, Sample, Site, Stage
-from rpropx._minimize.control import either
 
 # The probes first shrink the coordinates, which undoes most saturation. Then they go ever farther
 # each way. Each row has the multiples of the coordinate itself, and of a long way along it.

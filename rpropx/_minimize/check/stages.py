@@ -7,10 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._core.branches import either, when_in_loop
 from rpropx._minimize.check import directions, line, newton, noise, plateau
 from rpropx._minimize.check.bundle import Bundle
 from rpropx._minimize.check.state import Check, Sample, Site, Stage, blank
-from rpropx._minimize.control import either, when
 from rpropx._minimize.findings import Finding, first_that_holds
 
 # A fall of so many times the noise is real progress. A kink can yield smaller ones without end.
@@ -53,7 +53,7 @@ def _when(
     def on_bundle(bundle: Bundle, site: Site, *inputs: Any) -> Bundle:
         return Bundle.of(change(site, bundle.opened(), *inputs))
 
-    return when(on_bundle, condition, bundle, site, *inputs)
+    return when_in_loop(on_bundle, condition, bundle, site, *inputs)
 
 
 def _absorbed(

@@ -10,11 +10,11 @@ import optax
 from jax import Array
 
 from rpropx._core.box import boxes
+from rpropx._core.branches import either
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast, resolution, widen, working_dtype
 from rpropx._core.sharding import replicate
 from rpropx._minimize.check.state import Sample, Site
-from rpropx._minimize.control import either
 from rpropx._minimize.objective import Objective, Point, layout_of, negligible_move, parts_of
 
 
