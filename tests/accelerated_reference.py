@@ -50,6 +50,7 @@ class Reference:
         stuck = self.meant_to_move & (x == self.params)
         free = ~self.held & ~stuck
         trial = Trial(np.where(free, x - self.params, 0), free, self.grad + self.drift, grad)
+        trial.least_gain = self.model.least_gain if isinstance(self.model, Dense) else 0
         self.judge.decide(
             trial,
             value,
@@ -138,6 +139,7 @@ class Trial:
     free: np.ndarray
     old_grad: np.ndarray
     grad: np.ndarray
+    least_gain: float = 0.0  # The step has to gain this share of the loss.
     is_step: bool = False  # It is false for the first call and for a recheck.
     finite: bool = False
     accepted: bool = False
@@ -209,9 +211,7 @@ class Judge:
             wants_recheck = self.judge_step(trial, Evidence(trial, value, self.accepted_value))
         else:
             loss = Evidence(trial, value, self.accepted_value)
-            change = grad_change
-            if loss.is_known:
-                change = abs(loss.rise) / max(abs(value), abs(self.accepted_value), 1e-300)
+            change = loss.share if loss.is_known else grad_change
             wants_recheck = self.judge_recheck(trial, loss, at_origin, change)
 
         if trial.accepted:
@@ -250,6 +250,8 @@ class Judge:
         else:
             self.seen.add("judged by the slopes")
             trial.accepted = trapezoid <= 0
+        if trial.least_gain and abs(trial.slope) <= abs(trial.old_slope):
+            trial.accepted &= loss.share > trial.least_gain
         resolved = loss.resolved and abs(loss.rise) > RESOLVED_IN_NOISES * self.noise
         trial.rise = loss.rise if believed and resolved else trapezoid
 
@@ -326,6 +328,7 @@ class Evidence:
         self.is_known = value is not None and accepted_value is not None
         self.slopes = abs(trial.old_slope) + abs(trial.slope)
         self.rise, size = (value - accepted_value, abs(value)) if self.is_known else (0.0, 0.0)
+        self.share = abs(self.rise) / max(size, abs(accepted_value or 0), 1e-300)
         self.rose, self.fell = self.rise > ROUNDING * size, self.rise < -ROUNDING * size
         self.resolved = abs(self.rise) > RESOLVED_IN_ROUNDINGS * ROUNDING * size
         self.jumped = abs(self.rise) > JUMP_IN_SLOPES * self.slopes + np.sqrt(EPS) * size

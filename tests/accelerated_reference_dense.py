@@ -8,23 +8,24 @@ import numpy as np
 
 EPS = np.finfo(float).eps
 # Sign steps.
-FIRST_SHARE, ZERO_SHARE, WAKING_SHARE, SHARE_AFTER_CHANGE = 0.17, 0.3, 0.03, 1e-3
-ETA_MINUS, ETA_PLUS, WANTED_CHANGE, INNOCENT_CHANGE = 0.5, 1.2, 0.4, 0.5
-ACCELERATION, LOW_CEILING, HIGHEST_CEILING, STEEPENING, GUESS_POWER = 3.0, 2.0, 1e3, 4.0, 3.0
+CAUTION, BOLD_SHARE, ZERO_SHARE, WAKING_SHARE, SHARE_AFTER_CHANGE = 0.003, 0.17, 0.3, 0.03, 1e-3
+ETA_MINUS, ETA_PLUS, WANTED_CHANGE, INNOCENT_CHANGE = 0.5, 1.2, 0.45, 0.3
+ACCELERATION, FIRST_CEILING, LOW_CEILING, HIGHEST_CEILING = 3.0, 30.0, 3.0, 1e3
+STEEPENING, GUESS_POWER = 4.0, 3.0
 MANY, SMALL_PARAM, MOST_SMALL_PARAMS = 20, 0.1, 0.2
 SMALL_DERIVATIVE, MOST_SMALL_DERIVATIVES = 0.003, 0.6
 # The stages.
-CURVED, UNSEEN_CHANGE, PATIENCE, COORDINATES_PER_STEP, ESCAPE_SHARE = 0.7, 0.002, 10, 8, 0.01
+CURVED, UNSEEN_CHANGE, PATIENCE, COORDINATES_PER_STEP, ESCAPE_SHARE = 0.75, 0.002, 10, 8, 0.01
 # The update of H.
-WILD, STRETCH, LEAST_EFFECT, LEAST_SHARE, HEADROOM = 25.0, 6.0, 1e-3, 0.03, 50.0
+WILD, STRETCH, LEAST_EFFECT, LEAST_SHARE, HEADROOM = 25.0, 9.0, 4e-3, 0.03, 50.0
 SELF_SCALING, EARLY_SHRINKING, FLATNESS_LIMITS = 0.85, 0.35, (0.1, 30.0)
 MOST_INFLATION, FEW_COORDINATES, LEAST_INFLATION, INFLATION_PER_SWEEP = 0.02, 20, 0.004, 3.0
 SHARE_DECAY, LOG_SHARE_LIMITS, SHARE_SLACK = 0.6, (-10.0, 1.0), 15.0
 # The units and the trust region.
-UNIT_IN_STEPS, UNIT_DECAY, NEGLIGIBLE_SHARE, STEADY_CHANGE, FEEDING = 2.0, 0.95, 0.005, 0.4, 1.6
-TOO_SHORT = 1e-3
+UNIT_IN_STEPS, UNIT_DECAY, NEGLIGIBLE_SHARE, STEADY_CHANGE, FEEDING = 4.0, 0.95, 0.005, 0.4, 1.6
+TOO_SHORT, UNIT_GROWTH = 1e-3, 2.0
 LARGEST_RADIUS, CAUTIOUS_GROWTH, DAMPING_REACH, MOST_REMOVED = 1.0, 1.3, 2.0, 0.999
-IDLE_REACH, EARNED_REACH, PAST_THE_FACE = 0.11, 1.1, 1.001
+IDLE_REACH, EARNED_REACH, PAST_THE_FACE = 0.13, 1.3, 1.001
 # The retreat.
 NEARLY_DONE, INSENSITIVE, AS_INSENSITIVE, RETREAT_TO, RETREAT_AGAIN = 1e-3, 0.1, 0.1, 0.05, 0.05
 
@@ -47,7 +48,8 @@ def first_step_sizes(origin):
     if are_alike(origin):
         magnitudes[:], slopes[:] = magnitudes.mean(), slopes.sum()
     guess = over(ZERO_SHARE * min(known, default=1), slopes)
-    return np.where(magnitudes != 0, FIRST_SHARE * magnitudes, guess)
+    bold = np.where(magnitudes != 0, BOLD_SHARE * magnitudes, guess)
+    return bold if are_alike(origin) else CAUTION * bold
 
 
 def bfgs(inverse_hessian, s, y):
@@ -59,7 +61,7 @@ def bfgs(inverse_hessian, s, y):
 class Dense:
     def __init__(self, sizes, seen, alike=False):
         self.seen, self.stage, self.alike = seen, "signs", alike
-        self.sizes, self.ceilings = sizes, np.full_like(sizes, ACCELERATION)
+        self.sizes, self.ceilings = sizes, np.full_like(sizes, FIRST_CEILING)
         self.H, self.units = np.zeros((sizes.size, sizes.size)), np.zeros_like(sizes)
         self.largest_effect = 1.0  # It is what the most important unit does to the loss.
         # The last step was planned as H·pull, and its longest entry was this many units.
@@ -81,6 +83,11 @@ class Dense:
         model.radius = min(limited.length * largest(limited.units / model.units), 1)
         model.stage, model.pairs = "secant", origin.params.size
         return model
+
+    @property
+    def least_gain(self):
+        """A retreat that gains less than this share of the loss may be on a flatter plateau."""
+        return ESCAPE_SHARE if self.stage == "retreat" else 0
 
     def learn(self, trial, origin, evaluations):
         """A rejected trial teaches as much as an accepted one."""
@@ -163,16 +170,15 @@ class Dense:
         )
         was_signs = self.stage == "signs"
         self.idle = 0 if moved or trial.loss_changed or was_signs else self.idle + 1
-        gained = trial.is_step and trial.accepted and trial.rise < -ESCAPE_SHARE * origin.loss_size
 
         if was_signs:
             if trial.is_step:
                 self.adapt_sign_steps(trial, origin)
             self.stage = "secant" if found_curvature else "signs"
-        elif self.stage == "retreat" and gained:
+        elif self.stage == "retreat" and trial.is_step and trial.accepted:
             self.seen.add("escaped")
             magnitudes = np.where(origin.params != 0, np.abs(origin.params), self.units)
-            self.stage, self.sizes = "signs", FIRST_SHARE * magnitudes
+            self.stage, self.sizes = "signs", BOLD_SHARE * magnitudes
         elif self.idle >= PATIENCE + self.units.size // COORDINATES_PER_STEP:
             self.seen.add("stalled")
             self.stage, self.sizes = "signs", EPS * self.units
@@ -180,7 +186,7 @@ class Dense:
             self.stage, self.sizes = "secant", EPS * self.units
 
         if not was_signs:
-            self.ceilings = np.full_like(self.sizes, ACCELERATION)
+            self.ceilings = np.full_like(self.sizes, FIRST_CEILING)
         if trial.is_step or not was_signs:
             self.sizes = np.maximum(self.sizes, origin.resolution)
         if trial.loss_changed:
@@ -219,18 +225,21 @@ class Dense:
                 self.ceilings[i] = LOW_CEILING
 
     def adapt_units(self, trial, origin, progressed):
-        """A unit is at least the parameter's magnitude, and follows it slowly when that shrinks."""
+        """A unit grows to the parameter's magnitude, and follows it slowly when that shrinks."""
+        magnitudes, least = np.abs(origin.params), UNIT_GROWTH * self.units
         if self.stage == "signs":
             shown = UNIT_IN_STEPS * self.sizes
             self.units = np.where(shown > TOO_SHORT * self.units, shown, self.units)
+            least = TOO_SHORT * magnitudes
         elif progressed:
             starved = self.negligible & (relative_changes(trial) < STEADY_CHANGE)
             if starved.any():
                 self.seen.add("fed")
             feeding = np.where(starved, FEEDING, 1)
             self.H *= np.outer(feeding, feeding)
+            least *= feeding
             self.units = np.where(trial.step != 0, UNIT_DECAY, 1) * feeding * self.units
-        self.units = np.maximum(self.units, np.abs(origin.params))
+        self.units = np.maximum(self.units, np.minimum(least, magnitudes))
 
         # A parameter at 0 gets its unit when it first has a derivative.
         grad = np.where(origin.free, np.abs(origin.grad), 0)

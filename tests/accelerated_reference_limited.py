@@ -5,9 +5,9 @@ is divided by `units`, which are the first step sizes, and a gradient is multipl
 """
 
 import numpy as np
-from accelerated_reference_dense import bfgs, largest
+from accelerated_reference_dense import EPS, bfgs, largest
 
-MEMORY, WILD = 5, 1e6
+MEMORY, WILD, MOST_ROUNDING = 5, 1e6, 0.01
 ETA_MINUS, ETA_PLUS = 0.8, 1.25
 SQUARE_DECAY, SQUARE_PRIOR, DAMPING = 0.8, 0.1, 1e-5
 FIRST_REFRESH, WAIT_SHARE, LONGEST_WAIT = 4, 0.25, 10
@@ -26,7 +26,7 @@ class Limited:
         self.turned_grad = np.zeros_like(units)
         self.pairs = []  # It holds (s, y), from the oldest on.
         self.unpaired = []  # It holds the last y if that found no upward curvature.
-        self.gain, self.length, self.has_minimum = 1.0, 1.0, False
+        self.gain, self.length, self.has_minimum, self.steepest = 1.0, 1.0, False, 0.0
         self.next_refresh, self.is_uneven = FIRST_REFRESH, False
 
     def learn(self, trial, origin, evaluations):
@@ -62,9 +62,12 @@ class Limited:
         # 3. Adapt the step sizes along its directions.
         grad = origin.free * trial.grad * self.units
         turned = self.basis.T @ grad
+        if trial.accepted:
+            self.steepest = max(self.steepest, largest(grad))
         if trial.comparable:
+            rounding = min(EPS * self.steepest, MOST_ROUNDING * largest(grad))
             agreement = np.sign(turned) * np.sign(self.turned_grad)
-            self.sizes[agreement > 0] *= ETA_PLUS
+            self.sizes[(agreement > 0) & (np.abs(turned) > rounding)] *= ETA_PLUS
             self.sizes[agreement < 0] *= ETA_MINUS
         if trial.finite:
             squares = (turned / (largest(grad) or 1)) ** 2

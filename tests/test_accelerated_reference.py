@@ -105,7 +105,7 @@ SWITCH = {"jumped up", "jumped down", "rechecked: another loss", "rechecked: the
 DRIFT = {"rechecked: a drift", "judged by the slopes"}
 QUICK = {
     "a valley": Case(
-        steady(valley), FAR, 60, SECANT | {"judged by the value", "rejected", "stretched"}
+        steady(valley), FAR, 30, SECANT | {"judged by the value", "rejected", "stretched"}
     ),
     "a start at 0": Case(
         steady(valley),
@@ -115,7 +115,7 @@ QUICK = {
     ),
     "a start near 0": Case(steady(slow_bowl), [1e-6, 1, 2, -1], 50, {"fed"}),
     "a plateau": Case(
-        steady(decays), [2, 25, 1, 0.1], 40, {"retreat", "escaped", "sign step: accelerated"}
+        steady(decays), [1, 30, 2, 0.5], 40, {"retreat", "escaped", "sign step: accelerated"}
     ),
     "a wall": Case(walled, FAR, 40, {"not finite"}),
     "a loss that switches": Case(switching, FAR, 50, SWITCH),

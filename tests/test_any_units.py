@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from scipy.optimize import least_squares
+from sklearn.datasets import load_digits
 from support import ACCELERATED, each, rosenbrock, slow, train
 
 import rpropx
@@ -52,6 +54,11 @@ def parabola(p, t):
     return p[0] + p[1] * t + p[2] * t**2
 
 
+def peaks(p, x):
+    heights, places, widths = p[:3, None], p[3:6, None], p[6:, None]
+    return (heights / (1 + ((x - places) / widths) ** 2)).sum(axis=0)
+
+
 LINE = Curve(
     line, np.linspace(640e-9, 670e-9, 100), [1e3, 656e-9, 2e-9, 10], [800, 655e-9, 3e-9, 5], 3
 )
@@ -89,6 +96,31 @@ CURVES = {
         1e-5,
         0.1,
         settings={"bounds": (np.array([1e-4, -0.99, 1e-3]), np.array([1, 0.99, 5]))},
+    ),
+    # These parameters matter on a far finer scale than their magnitudes.
+    "a frequency": Curve(
+        lambda p, t: p[0] * jnp.sin(p[1] * t + p[2]) + p[3],
+        np.linspace(0, 20, 200),
+        [3, 5, 0.5, 10],
+        [1, 5, 0, 2],
+        0.3,
+        0.01,
+    ),
+    "a year": Curve(
+        lambda p, year: p[0] * jnp.tanh((year - p[1]) / p[2]) + p[3],
+        np.linspace(1990, 2025, 100),
+        [3, 2008, 2, 100],
+        [1, 2008, 3, 105],
+        0.2,
+        0.002,
+    ),
+    "peaks": Curve(
+        peaks,
+        np.linspace(480, 620, 200),
+        [3000, 600, 4500, 515, 550, 585, 3, 5, 2.5],
+        [1000, 1000, 1000, 515, 550, 585, 4, 4, 4],
+        10,
+        0.003,
     ),
     "decay from zeros": Curve(decay, np.linspace(0, 4, 30), [3, 1.3, 0.5], [0, 0, 0], 0.02),
     "decay from near 0": Curve(
@@ -261,3 +293,18 @@ def test_a_symmetric_network_is_not_taken_for_uneven():
 
     params = [*weights, jnp.zeros(16), jnp.zeros(16)]
     assert not train(rpropx.accelerated_rprop(dense=False), loss, params, 10)[1].limited.is_uneven
+
+
+@slow
+@pytest.mark.parametrize("dense", [None, False])
+def test_rounding_does_not_carry_off_a_direction_that_the_loss_ignores(dense):
+    """A softmax ignores a shift of all its biases, but float32 gives that a steady derivative."""
+    x, labels = load_digits(return_X_y=True)
+
+    def loss(p):
+        errors = optax.softmax_cross_entropy_with_integer_labels(x @ p["w"] + p["b"], labels)
+        return errors.mean() + 1e-3 * (p["w"] ** 2).sum()
+
+    start = {"w": jnp.zeros((64, 10)), "b": jnp.zeros(10)}
+    params = train(rpropx.accelerated_rprop(dense=dense), loss, start, 600)[1].origins
+    assert abs(params["b"].mean()) < 1

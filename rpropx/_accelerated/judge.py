@@ -122,6 +122,7 @@ def judge(
     *,
     old_slope: Array,
     slope: Array,
+    least_gain: Any,
     failed: Array,
     at_origin: Array,
     grad_change: Array,
@@ -133,6 +134,8 @@ def judge(
         value: The user's loss, or `None`.
         old_slope: The slope along the step at its start.
         slope: The slope at its end.
+        least_gain: The share of the loss that the step has to gain, unless it ends on a steeper
+            slope. It is mostly 0.
         failed: Whether the gradient holds a NaN.
         at_origin: Whether the point is the accepted one, to rounding.
         grad_change: By what share its gradient is another. That counts only without a `value`.
@@ -147,7 +150,8 @@ def judge(
     decides = believed & (loss.rose | loss.fell) & (jnp.abs(loss.rise) > _TIED_IN_NOISES * noise)
     no_worse = jnp.where(decides, loss.fell, trapezoid <= 0)
     rechecked = ~is_step & finite & (at_origin | (record.returns >= _RETURNS))
-    accepted = jnp.where(is_step, finite & no_worse, rechecked)
+    is_enough = (least_gain == 0) | (loss.share > least_gain) | (abs(slope) > abs(old_slope))
+    accepted = jnp.where(is_step, finite & no_worse & is_enough, rechecked)
 
     # 2. Find out whether the loss has changed once, or drifts.
     change, eps = (grad_change, _eps(grad_change)) if value is None else (loss.share, _eps(value))

@@ -164,6 +164,7 @@ def _judged(
         value,
         old_slope=old_slope,
         slope=slope,
+        least_gain=0 if state.dense is None else state.dense.least_gain,
         failed=failed,
         at_origin=at_origin,
         grad_change=ratio(max_abs(map(jnp.subtract, grad, state.grads)), max_abs(grad), 1),

@@ -46,6 +46,7 @@ def from_1(saved: Fields, like: AcceleratedState) -> AcceleratedState:
             units=[jnp.ones_like(block) for block in params],
             is_uneven=jnp.zeros((), jnp.int32),
             grad_unit=model["grad_unit"],
+            steepest=jnp.zeros_like(template.steepest),
             preconditioners=fit(model["preconditioners"], template.preconditioners),
             log_gain=model["log_gain"],
             memory=fit(model["memory"], template.memory),

@@ -16,9 +16,9 @@ from rpropx._core.step_size import longest_step
 
 # Sign steps end when one leaves less than this share of its first slope, and has changed each
 # derivative by at least the next share. Until then some coordinate has not shown its scale.
-_CURVED, _UNSEEN_CHANGE = 0.7, 0.002
+_CURVED, _UNSEEN_CHANGE = 0.75, 0.002
 _WILD = 25.0  # An overshoot by this factor says little about the curvature near the accepted point.
-_STRETCH = 6.0  # of the model, along a step that found no upward curvature
+_STRETCH = 9.0  # of the model, along a step that found no upward curvature
 
 # Self-scaling. If the loss was flatter than modelled, so are the other directions: they grow by a
 # power of the same factor. They shrink only while most of them are unexplored, and only if the
@@ -35,10 +35,11 @@ _LEAST_INFLATION, _INFLATION_PER_SWEEP = 0.004, 3.0
 _SHARE_DECAY = 0.6
 _LOG_SHARE_LIMITS = -10.0, 1.0
 
-_UNIT_IN_STEPS = 2.0  # A unit is at least this many sign steps.
+_UNIT_IN_STEPS = 4.0  # A unit is at least this many sign steps.
 _TOO_SHORT = 1e-3  # Sign steps below this share of a unit, as after a stall, leave the unit alone.
+_UNIT_GROWTH = 2.0  # per secant step, until a unit is its parameter's magnitude
 _UNIT_DECAY = 0.95  # per move, so that a unit follows a parameter that shrinks
-_LEAST_EFFECT = 1e-3  # A weaker derivative, against the largest, gets a shorter first secant step.
+_LEAST_EFFECT = 4e-3  # A weaker derivative, against the largest, gets a shorter first secant step.
 # A coordinate that had settled has next to no sign step, but must still follow the others.
 _LEAST_SHARE = 0.03  # of the longest sign step, in units
 _WAKING_SHARE = 0.03  # of the largest effect on the loss, for a parameter's first step away from 0
@@ -153,7 +154,9 @@ def _remeasured(model: Dense, change: Change, trial: Trial, origin: Origin, pair
     units = jnp.where(progressed & (trial.step != 0), _UNIT_DECAY, 1) * old_units
     shows_unit = by_signs & (_UNIT_IN_STEPS * sizes > _TOO_SHORT * units)
     units = jnp.where(shows_unit, _UNIT_IN_STEPS * sizes, units)
-    units = jnp.maximum(units, jnp.abs(origin.params))
+    magnitudes = jnp.abs(origin.params)
+    least = jnp.where(by_signs, _TOO_SHORT * magnitudes, _UNIT_GROWTH * old_units)
+    units = jnp.maximum(units, jnp.minimum(least, magnitudes))
 
     grad = jnp.where(origin.free, jnp.abs(origin.grad), 0)
     effect = jnp.minimum(largest(grad * units), largest_finite(dtype))

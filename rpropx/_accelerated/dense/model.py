@@ -1,7 +1,7 @@
 """What the dense model remembers.
 
-Each coordinate is measured in its own unit, which is about its magnitude, and the gradient in units
-of its largest entry. So the scales of the parameters and of the loss drop out.
+Each coordinate is measured in its own unit, which soon reaches its magnitude, and the gradient in
+units of its largest entry. So the scales of the parameters and of the loss drop out.
 """
 
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from rpropx._accelerated.dense.signs import SignSteps
 # The stages. A model that is WAITING has not yet taken over from the limited-memory one.
 WAITING, SIGNS, SECANT, RETREAT = range(4)
 
+# A retreat that gains less than this share of the loss may only have found a flatter plateau.
+_ESCAPE_SHARE = 0.01
 LARGEST = 1e12  # in the model's units, where 1 is the largest entry that matters
 
 
@@ -82,6 +84,11 @@ class Dense(NamedTuple):
     def step_sizes(self) -> Array:
         """The sign steps, or how far the trust region lets each coordinate move."""
         return jnp.where(self.stage == SIGNS, self.signs.sizes, self.radius * self.units)
+
+    @property
+    def least_gain(self) -> Array:
+        """The share of the loss that the step has to gain, if it ends where the loss is flatter."""
+        return jnp.where(self.stage == RETREAT, _ESCAPE_SHARE, 0).astype(self.radius.dtype)
 
     def in_units(self, grad: Array, free: Any = True) -> Array:
         """A gradient in the model's units, with 0 in the coordinates that are not `free`."""

@@ -15,7 +15,7 @@ from rpropx._core.branches import when
 _SHARE_SLACK = 15.0
 _DAMPING_REACH = 2.0  # radii
 # A coordinate may move this many units times √n, and more by its share of the largest gain.
-_IDLE_REACH, _EARNED_REACH = 0.11, 1.1
+_IDLE_REACH, _EARNED_REACH = 0.13, 1.3
 _PAST_THE_FACE = 1.001  # A step that is to end on a face aims beyond it, and is cut there.
 _NEGLIGIBLE_SHARE = 0.005  # of the decrease that the model promises per coordinate
 

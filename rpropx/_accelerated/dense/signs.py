@@ -13,19 +13,23 @@ from rpropx._accelerated.arithmetic import bounded, largest, ratio
 from rpropx._accelerated.trial import Origin, Trial
 from rpropx._core.step_size import compare_signs, longest_step
 
-FIRST_SHARE = 0.17  # of a parameter's magnitude
+# A parameter may matter on a far finer scale than its magnitude, as a year, a frequency or the
+# place of a peak does. Then a bold step leaps to another valley, unnoticed among the gains of the
+# others. So the first one is only this share of a bold one, unless the parameters are alike.
+_CAUTION = 0.003
+BOLD_SHARE = 0.17  # of a parameter's magnitude
 _ZERO_SHARE = 0.3  # of the loss, or of what another parameter does to it
 
 _ETA_MINUS, _ETA_PLUS = 0.5, 1.2  # as in Rprop
 # A step size may grow faster than by η⁺: as far as would change its derivative by this share.
-_WANTED_CHANGE = 0.4
+_WANTED_CHANGE = 0.45
 # A derivative can be steady by chance, so growth has a ceiling. That is multiplied by the
 # acceleration for as long as growth reaches it, and otherwise falls back.
-_ACCELERATION, _LOW_CEILING, _HIGHEST_CEILING = 3.0, 2.0, 1e3
+_ACCELERATION, _FIRST_CEILING, _LOW_CEILING, _HIGHEST_CEILING = 3.0, 30.0, 3.0, 1e3
 # On the way out of a plateau a derivative grows exponentially. Steps that let it grow by more than
 # this power of e would leap across the slope, onto the plateau beyond.
 _STEEPENING = 4.0
-_INNOCENT_CHANGE = 0.5  # A derivative that changed by less did not cause an overshoot.
+_INNOCENT_CHANGE = 0.3  # A derivative that changed by less did not cause an overshoot.
 _GUESS_POWER = 3.0  # The step size of a parameter at 0 can be wrong by any factor: it shrinks fast.
 
 
@@ -60,8 +64,8 @@ def first_step_sizes(origin: Origin, alike: Array) -> Array:
     magnitudes = jnp.where(alike, magnitudes.mean(), magnitudes)
     slopes = jnp.where(alike, slopes.sum(), slopes)
     guess = ratio(_ZERO_SHARE * jnp.where(effect > 0, effect, 1), slopes)
-    sizes = jnp.where(magnitudes != 0, FIRST_SHARE * magnitudes, guess)
-    return bounded(sizes, longest_step(sizes.dtype))
+    sizes = jnp.where(magnitudes != 0, BOLD_SHARE * magnitudes, guess)
+    return bounded(jnp.where(alike, sizes, _CAUTION * sizes), longest_step(sizes.dtype))
 
 
 def relative_change(trial: Trial) -> Array:
@@ -77,7 +81,7 @@ class SignSteps(NamedTuple):
 
     @classmethod
     def start(cls, sizes: Array) -> "SignSteps":
-        return cls(sizes, ceilings=jnp.full_like(sizes, _ACCELERATION))
+        return cls(sizes, ceilings=jnp.full_like(sizes, _FIRST_CEILING))
 
     def adapted(self, trial: Trial, origin: Origin) -> "SignSteps":
         """Rprop's sign rule, with faster growth where a derivative hardly changed."""

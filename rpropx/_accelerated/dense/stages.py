@@ -5,14 +5,13 @@ import optax
 from jax import Array
 
 from rpropx._accelerated.dense.model import RETREAT, SECANT, SIGNS, Dense
-from rpropx._accelerated.dense.signs import FIRST_SHARE, SignSteps
+from rpropx._accelerated.dense.signs import BOLD_SHARE, SignSteps
 from rpropx._accelerated.trial import Origin, Trial
 from rpropx._core.precision import smallest_normal
 from rpropx._core.step_size import longest_step
 
 # A run has stalled after this many steps without a move, and one more for every few coordinates.
 _PATIENCE, _COORDINATES_PER_STEP = 10, 8
-_ESCAPE_SHARE = 0.01  # A retreat that gains this share of the loss has left the model's region.
 _SHARE_AFTER_CHANGE = 1e-3  # of a unit: the least sign step after the loss has changed
 
 
@@ -25,12 +24,11 @@ def staged(model: Dense, trial: Trial, origin: Origin, *, found_curvature: Array
     idle = jnp.where(moved | trial.loss_changed | by_signs, 0, model.idle + 1)
     stalled = idle >= _PATIENCE + model.units.size // _COORDINATES_PER_STEP
     escaped = (model.stage == RETREAT) & trial.is_step & trial.accepted
-    escaped &= trial.rise < -_ESCAPE_SHARE * origin.loss_size
     stage = jnp.where(jnp.where(by_signs, ~found_curvature, stalled | escaped), SIGNS, SECANT)
 
     # After a stall the sign steps start at the resolution, so as not to disturb a solved fit.
     magnitudes = jnp.where(origin.params != 0, jnp.abs(origin.params), model.units)
-    anew = SignSteps.start(jnp.where(escaped, FIRST_SHARE * magnitudes, eps * model.units))
+    anew = SignSteps.start(jnp.where(escaped, BOLD_SHARE * magnitudes, eps * model.units))
     adapted = optax.tree.where(trial.is_step, model.signs.adapted(trial, origin), model.signs)
     signs = optax.tree.where(by_signs, adapted, anew)
 

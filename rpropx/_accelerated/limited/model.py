@@ -23,6 +23,9 @@ from rpropx._core.vectors import dot, max_abs
 
 # Between refreshes the bases wait this share of the evaluations so far, up to a limit.
 _FIRST_REFRESH, _WAIT_SHARE, _LONGEST_WAIT = 4, 0.25, 10
+# A derivative below eps times the steepest so far may be all rounding. The start may have been
+# far steeper than the rest, so this share of the present gradient is always believed.
+_MOST_ROUNDING = 0.01
 _WILD = 1e6  # The curvature of an overshoot by this factor would stop the run for many steps.
 _SMALLEST_LOG = -60  # A smaller gain would underflow in float32.
 _LARGEST = 1e6  # in the model's units, where 1 is the largest entry that matters
@@ -35,6 +38,7 @@ class Limited(NamedTuple):
         units: Each coordinate's unit, at first its first step size.
         is_uneven: 1 if the units adapt, because the problem is badly scaled.
         grad_unit: The largest entry of the accepted gradient times `units`.
+        steepest: The largest that it has been.
         preconditioners: The bases of each block, and the step sizes in them.
         log_gain: The logarithm of the factor that fits the preconditioners to the last pair.
         memory: The secant pairs.
@@ -45,6 +49,7 @@ class Limited(NamedTuple):
     units: list[Array]
     is_uneven: Array
     grad_unit: Array
+    steepest: Array
     preconditioners: list[Preconditioner]
     log_gain: Array
     memory: Memory
@@ -57,6 +62,7 @@ class Limited(NamedTuple):
             units=units,
             is_uneven=jnp.zeros((), jnp.int32),
             grad_unit=jnp.ones((), blocks.dtype),
+            steepest=jnp.zeros((), blocks.dtype),
             preconditioners=[Preconditioner.start(unit, blocks.ranks(unit)) for unit in units],
             log_gain=jnp.zeros((), blocks.dtype),
             memory=Memory.empty(units, memory),
@@ -121,8 +127,10 @@ def learned(
 
     # 3. Adapt the step sizes along their directions.
     grad = masked(origin.free, model.in_units(trial.grad, trial_unit))
+    steepest = jnp.maximum(model.steepest, jnp.where(trial.accepted, trial_unit, 0))
+    rounding = jnp.minimum(jnp.finfo(steepest.dtype).eps * steepest / trial_unit, _MOST_ROUNDING)
     turned = [p.per_axis(Basis.into, g) for p, g in zip(before, grad)]
-    adapted = [p.adapted(g, trial) for p, g in zip(before, turned)]
+    adapted = [p.adapted(g, trial, rounding) for p, g in zip(before, turned)]
 
     # 4. The gain s·y / y·Py makes the preconditioner P fit the new pair, as in L-BFGS.
     squares = [
@@ -134,6 +142,7 @@ def learned(
     log_fit = jnp.log(jnp.where(curved, curvature, 1)) - jnp.log(jnp.where(curved, spread, 1))
     return model._replace(
         grad_unit=jnp.where(trial.accepted, trial_unit, model.grad_unit),
+        steepest=steepest,
         preconditioners=adapted,
         log_gain=jnp.where(curved, log_fit + log_ratio, log_gain),
         memory=memory,

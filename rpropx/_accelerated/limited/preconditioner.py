@@ -53,11 +53,16 @@ class Preconditioner(NamedTuple):
             x = x if basis is None else method(basis, x, axis)
         return x
 
-    def adapted(self, grad: Array, trial: Trial) -> "Preconditioner":
-        """Apply the sign rule to the gradient of `trial`, given in the learned basis as `grad`."""
+    def adapted(self, grad: Array, trial: Trial, rounding: Array) -> "Preconditioner":
+        """Apply the sign rule to the gradient of `trial`, given in the learned basis as `grad`.
+
+        Along a direction that the loss ignores, such as a shift of all logits, `rounding` can give
+        the derivative a steady sign. Growth there would carry the parameters off.
+        """
         signs = compare_signs(grad, self.gradient)
         adapt = Adaptation(_ETA_MINUS, _ETA_PLUS, 1 / SIZE_RANGE, SIZE_RANGE)
         grow, shrink = signs.agree & trial.comparable, signs.flip & trial.comparable
+        grow &= jnp.abs(grad) > rounding
         weight = jnp.where(trial.finite, 1 - _SQUARE_DECAY, 0)
         return self._replace(
             sizes=adapt(self.sizes, grow=grow, shrink=shrink),
