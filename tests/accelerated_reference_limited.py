@@ -12,7 +12,7 @@ ETA_MINUS, ETA_PLUS = 0.8, 1.25
 SQUARE_DECAY, SQUARE_PRIOR, DAMPING = 0.8, 0.1, 1e-5
 FIRST_REFRESH, WAIT_SHARE, LONGEST_WAIT = 4, 0.25, 10
 COVARIANCE_DECAY, RIDGE, LEAST_RIDGE = 0.4, 3e-3, 1e-5
-QUIET, UNEVEN_DEVIATION, UNEVEN_OUTLIER = 2.0, 1.25, 1e3
+QUIET, UNEVEN_DEVIATION, UNEVEN_OUTLIER, FEW, SEPARABLE = 2.0, 1.25, 1e3, 8, EPS**-0.75
 TOLERATED, UNIT_FACTORS = (0.3, 3.0), (0.1, 3.0)
 
 
@@ -93,7 +93,8 @@ class Limited:
         not_quiet = logs > logs.mean() - QUIET
         logs -= logs[not_quiet].mean()
         self.is_uneven |= logs[not_quiet].std() > UNEVEN_DEVIATION
-        self.is_uneven |= largest(logs) > np.log(UNEVEN_OUTLIER)
+        self.is_uneven |= np.sum(logs > np.log(UNEVEN_OUTLIER)) > FEW
+        self.is_uneven |= logs.max() > np.log(SEPARABLE) or logs.min() < -np.log(UNEVEN_OUTLIER)
         if self.is_uneven:
             self.seen.add("balanced")
             factors = np.ones_like(sizes)

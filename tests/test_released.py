@@ -291,7 +291,7 @@ def assert_keeps_what_was_learned(saved, state):
     if state.limited is not None:
         old = model | {field: saved[field] for field in ("length", "next_refresh")}
         old = {field: leaves for field, leaves in old.items() if field != "gradient"}
-        new = named_leaves(state.limited._replace(units=None, is_uneven=None))
+        new = named_leaves(state.limited._replace(units=None, is_uneven=None, steepest=None))
         chex.assert_trees_all_equal(new, named_leaves(old), strict=True)
         assert np.all(flat(state.limited.units) == 1) and not state.limited.is_uneven
         return

@@ -13,14 +13,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._accelerated.limited.secant import Memory
-from rpropx._core.vectors import dot
+from rpropx._core.vectors import all_of, dot, total
 
 # A coordinate is quiet if the logarithm of its size is this far below their mean. In a network that
 # comes from a rare feature or a symmetry, and says nothing about the others.
 _QUIET = 2.0
-# A problem is uneven if the logarithms of the other sizes have this standard deviation, or if one
-# size is this many times the typical one of its block.
+# A problem is uneven if the logarithms of the other sizes have this standard deviation, or if it
+# has outliers, which differ by this factor from the typical size of their block.
 _UNEVEN_DEVIATION, _UNEVEN_OUTLIER = 1.25, 1e3
+# A few high outliers are better left to the basis, which also finds any valley between them, as
+# between a year and an intercept. It separates them up to this share of the digits.
+_FEW, _SEPARABLE_DIGITS = 8, 0.75
 # Sizes between these multiples of the typical one are left alone. A matrix gets more room, because
 # it may be a network's.
 _TOLERATED_IN_VECTORS, _TOLERATED_IN_MATRICES = (0.3, 3.0), (0.05, 5.0)
@@ -53,11 +56,14 @@ class Imbalance(NamedTuple):
     def is_uneven(self) -> Array:
         squares = dot(self.counted, [log**2 for log in self.logs])
         is_spread = squares > _UNEVEN_DEVIATION**2 * dot(self.counted, self.counted)
-        # Where one vector is most of the problem, a quiet coordinate is an outlier too.
-        total = sum(log.size for log in self.logs)
-        outliers = [jnp.abs(x) if x.ndim == 1 and 2 * x.size > total else x for x in self.logs]
-        highest = jnp.stack([log.max() for log in outliers]).max()
-        return is_spread | (highest > jnp.log(_UNEVEN_OUTLIER))
+
+        outlier, size = math.log(_UNEVEN_OUTLIER), sum(log.size for log in self.logs)
+        vast = -_SEPARABLE_DIGITS * math.log(jnp.finfo(squares.dtype).eps)
+        has_many_high = total(log > outlier for log in self.logs) > _FEW
+        has_vast = ~all_of(log <= vast for log in self.logs)
+        # A low outlier counts only where one vector is most of the problem, as in a regression.
+        has_low = ~all_of(x >= -outlier for x in self.logs if x.ndim == 1 and 2 * x.size > size)
+        return is_spread | has_many_high | has_vast | has_low
 
     @property
     def unit_factors(self) -> list[Array]:
