@@ -72,7 +72,7 @@ def evaluations_to(target, curve):
     return curves.evaluations_to(target, curve, miss=MISS)
 
 
-def seconds_to(evaluations, contenders, problem, rounds=3):
+def seconds_to(evaluations, contenders, problem, rounds=3, most=BUDGET):
     """The median time of each run, cut off at its own count of evaluations. The runs alternate."""
     points = starts(problem)
     # A run whose curve came from the cache has not been compiled yet.
@@ -81,7 +81,7 @@ def seconds_to(evaluations, contenders, problem, rounds=3):
     times = {name: [] for name in contenders}
     for start in points * rounds:
         for name, run in contenders.items():
-            limit = min(evaluations[name], BUDGET)
+            limit = min(evaluations[name], most)
             started = time.perf_counter()
             jax.block_until_ready(run(start, limit))
             times[name].append((time.perf_counter() - started) * evaluations[name] / limit)
