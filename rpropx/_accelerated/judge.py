@@ -150,7 +150,8 @@ def judge(
     decides = believed & (loss.rose | loss.fell) & (jnp.abs(loss.rise) > _TIED_IN_NOISES * noise)
     no_worse = jnp.where(decides, loss.fell, trapezoid <= 0)
     rechecked = ~is_step & finite & (at_origin | (record.returns >= _RETURNS))
-    is_enough = (least_gain == 0) | (loss.share > least_gain) | (abs(slope) > abs(old_slope))
+    is_enough = (least_gain == 0) | (_narrowed(loss.share, slope.dtype) > least_gain)
+    is_enough |= jnp.abs(slope) > jnp.abs(old_slope)
     accepted = jnp.where(is_step, finite & no_worse & is_enough, rechecked)
 
     # 2. Find out whether the loss has changed once, or drifts.
