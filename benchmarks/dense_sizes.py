@@ -17,7 +17,7 @@ from problems.common import mlp_init
 
 import rpropx
 
-WIDTHS = 6, 9, 16, 32, 47, 60
+WIDTHS = 6, 9, 16, 32, 47
 BUDGET = 2000
 LIMITED = "limited-memory"
 SETTINGS = {
