@@ -23,16 +23,18 @@ PROBLEMS: dict[str, Entry] = {}
 LONG_RUNS: dict[str, Entry] = {}
 
 
-def tuning(make):
-    """A problem that the defaults of `accelerated_rprop` were chosen on."""
-    PROBLEMS[make.__name__] = Entry(make, False)
-    return make
+def registers(registry, *, held_out):
+    """A decorator that enters a problem into `registry`, under its function's name."""
+
+    def decorate(make):
+        registry[make.__name__] = Entry(make, held_out)
+        return make
+
+    return decorate
 
 
-def held_out(make):
-    """A problem that was set aside before any tuning."""
-    PROBLEMS[make.__name__] = Entry(make, True)
-    return make
+# The defaults of `accelerated_rprop` were chosen on the first kind. The other was set aside before.
+tuning, held_out = registers(PROBLEMS, held_out=False), registers(PROBLEMS, held_out=True)
 
 
 def long_run(make):

@@ -15,7 +15,17 @@ import numpy as np
 from jax import Array, lax
 from optax import softmax_cross_entropy_with_integer_labels as cross_entropy
 
-from problems.common import Entry, digits_data, floats, mlp, mlp_init, mse, normal_init, photo
+from problems.common import (
+    Entry,
+    digits_data,
+    floats,
+    mlp,
+    mlp_init,
+    mse,
+    normal_init,
+    photo,
+    registers,
+)
 
 
 class Scores(NamedTuple):
@@ -36,17 +46,7 @@ class Task(NamedTuple):
 
 
 TASKS: dict[str, Entry] = {}
-
-
-def register(held_out):
-    def decorate(make):
-        TASKS[make.__name__] = Entry(make, held_out)
-        return make
-
-    return decorate
-
-
-tuning, set_aside = register(False), register(True)
+tuning, set_aside = registers(TASKS, held_out=False), registers(TASKS, held_out=True)
 
 
 def classification_scores(logits, labels, held_out_logits, held_out_labels):

@@ -23,6 +23,7 @@ from problems.common import (
     mse,
     normal_init,
     photo,
+    registers,
     squares,
     standardize,
 )
@@ -37,17 +38,7 @@ class Noisy(NamedTuple):
 
 
 NOISY: dict[str, Entry] = {}
-
-
-def register(held_out):
-    def decorate(make):
-        NOISY[make.__name__] = Entry(make, held_out)
-        return make
-
-    return decorate
-
-
-tuning, held_out = register(False), register(True)
+tuning, held_out = registers(NOISY, held_out=False), registers(NOISY, held_out=True)
 
 
 def digit_classifier(sizes, activation, decay, batch, steps):
