@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import PartitionSpec
 from minibatch_reference import Reference
-from support import feed, slow, start, train
+from support import bowl, feed, slow, start, train
 
 import rpropx
 from rpropx._minibatch.bases import ranks
@@ -134,15 +135,33 @@ def test_a_state_with_another_basis_is_an_error():
 
 def test_optax_sharding_recipe_reaches_every_array():
     optimizer, params = rpropx.minibatch_rprop(), start() | {"b": jnp.ones(4, "bfloat16")}
+    state, given = optimizer.init(params), {"w": PartitionSpec("x", None), "b": PartitionSpec("x")}
     specs = optax.tree.map_params(
         optimizer,
         lambda _, spec: spec,
-        optimizer.init(params),
-        {"w": "rows", "b": "all"},
-        transform_non_params=lambda x: f"{x.ndim} whole axes",
+        state,
+        given,
+        transform_non_params=lambda x: PartitionSpec(*[None] * x.ndim),
     )
-    assert specs.grad_rms == specs.remainders == {"w": "rows", "b": "all"}
-    assert (specs.bases, specs.steps) == ("1 whole axes", "0 whole axes")
+    assert jax.tree.structure(specs) == jax.tree.structure(state)
+    for field, spec in zip(state, specs):
+        assert spec == (given if isinstance(field, dict) else PartitionSpec(*[None] * field.ndim))
+
+
+@slow
+def test_lookahead_resets_the_state_in_a_compiled_loop():
+    inner, params = rpropx.minibatch_rprop(), start() | {"b": jnp.ones(4, "bfloat16")}
+    optimizer = optax.lookahead(inner, sync_period=5, slow_step_size=0.5, reset_state=True)
+
+    def step(_, carry):
+        both, state = carry
+        updates, state = optimizer.update(jax.grad(bowl)(both.fast), state, both)
+        return optax.apply_updates(both, updates), state
+
+    both = optax.LookaheadParams.init_synced(params)
+    both, state = jax.lax.fori_loop(0, 100, step, (both, optimizer.init(both)))
+    chex.assert_trees_all_equal(state.fast_state, inner.init(params), strict=True)
+    assert bowl(both.slow) < bowl(params)
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ class Minibatch(Rule):
             window_origins=layout.join(map(jnp.zeros_like, sizes)),
             remainders=remainders.zeros(layout),
             bases=storage.flattened(storage.first),
-            watch=Watch.start(sizes),
+            watch=jnp.stack(Watch.start(sizes)),
             steps=jnp.zeros((), jnp.int32),
             window_start=jnp.zeros((), jnp.int32),
             version=jnp.full((), VERSION, jnp.int32),
@@ -75,7 +75,7 @@ def _update(
     state = state._replace(steps=optax.safe_increment(state.steps))
     # 1, 2 and 5. Normalize the gradient in the bases, and let them learn from it.
     directions, state = _directions(layout, learns_bases, parts, state)
-    state = state._replace(watch=state.watch.seeing(directions))
+    state = state._replace(watch=jnp.stack(Watch(*state.watch).seeing(directions)))
     # 3 and 4. Move the fast iterate, its average and the parameters.
     outcomes = [
         averaging.moved(part, motion, towards, decay=decay, count=state.steps)
@@ -95,14 +95,16 @@ def _after_window(layout: Layout, parts: list[Part], state: MinibatchState) -> M
     count, length = cast((state.steps, state.steps - state.window_start), jnp.float32)
     current = layout.split_fields(Window(packed=state.packed, origin=state.window_origins))
 
+    old = Watch(*state.watch)
+
     def following() -> tuple[list[Window], Array, Watch]:
         fast = map(averaging.fast_iterate, parts, _motions(layout, state))
         step = functools.partial(windows.next_window, length=length, count=count)
-        factors, watch = state.watch.next_window([x.param for x in parts], is_first=count == 0)
+        factors, watch = old.next_window([x.param for x in parts], is_first=count == 0)
         return list(map(step, parts, current, fast)), factors, watch
 
     def unchanged() -> tuple[list[Window], Array, Watch]:
-        return current, jnp.ones_like(state.watch.peaks), state.watch
+        return current, jnp.ones_like(old.peaks), old
 
     is_over = windows.is_over(length=length, count=count)
     new, factors, watch = lax.cond(is_over, following, unchanged)
@@ -111,7 +113,7 @@ def _after_window(layout: Layout, parts: list[Part], state: MinibatchState) -> M
         packed=layout.join(window.packed for window in new),
         grad_rms=layout.join(rms),
         window_origins=layout.join(window.origin for window in new),
-        watch=watch,
+        watch=jnp.stack(watch),
         window_start=jnp.where(is_over, state.steps, state.window_start),
     )
 

@@ -6,7 +6,6 @@ from jax import Array
 
 from rpropx._core.leaves import PyTree
 from rpropx._core.packing import Step, grad_signs_of, step_sizes_of
-from rpropx._minibatch.bad_start import Watch
 
 VERSION = 2
 
@@ -34,7 +33,7 @@ class MinibatchState(NamedTuple):
         remainders: At half-precision leaves, the movement that rounding has held back so far. The
             other leaves have zeros of one byte, so that the tree is that of the parameters.
         bases: The learned bases of all leaves, as one vector.
-        watch: What shows that `grad_rms` still holds the gradients of a bad start.
+        watch: What shows that `grad_rms` still holds the gradients of a bad start, as one array.
         steps: The number of updates.
         window_start: The number at which this window began.
         version: The number of this layout, for `upgrade`.
@@ -47,7 +46,7 @@ class MinibatchState(NamedTuple):
     window_origins: PyTree
     remainders: PyTree
     bases: Array
-    watch: Watch
+    watch: Array
     steps: Array
     window_start: Array
     version: Array
