@@ -11,7 +11,7 @@ EPS = np.finfo(float).eps
 CAUTION, BOLD_SHARE, ZERO_SHARE, WAKING_SHARE, SHARE_AFTER_CHANGE = 0.003, 0.17, 0.3, 0.03, 1e-3
 ETA_MINUS, ETA_PLUS, WANTED_CHANGE, INNOCENT_CHANGE = 0.5, 1.2, 0.45, 0.3
 ACCELERATION, FIRST_CEILING, LOW_CEILING, HIGHEST_CEILING = 3.0, 30.0, 3.0, 1e3
-STEEPENING, GUESS_POWER = 4.0, 3.0
+STEEPENING, GUESS_POWER, WILD_GUESS, BYSTANDER_SHARE = 4.0, 3.0, 100.0, 1e-3
 MANY, SMALL_PARAM, MOST_SMALL_PARAMS = 20, 0.1, 0.2
 SMALL_DERIVATIVE, MOST_SMALL_DERIVATIVES = 0.003, 0.6
 # The stages.
@@ -196,6 +196,9 @@ class Dense:
 
     def adapt_sign_steps(self, trial, origin):
         """Rprop's sign rule, with faster growth where a derivative hardly changed."""
+        effects = np.abs((trial.grad - trial.old_grad) * trial.step)
+        of_guesses = effects[origin.params == 0].max(initial=0)
+        is_wild = of_guesses > WILD_GUESS * abs(trial.old_slope)
         for i, change in enumerate(relative_changes(trial)):
             at_ceiling = change * self.ceilings[i] <= WANTED_CHANGE
             growth = self.ceilings[i] if at_ceiling else max(WANTED_CHANGE / change, ETA_PLUS)
@@ -207,6 +210,9 @@ class Dense:
                 factor = 1
             elif trial.accepted:
                 factor = growth if agreement > 0 else ETA_MINUS if agreement < 0 else 1
+            elif is_wild and effects[i] < BYSTANDER_SHARE * of_guesses:
+                self.seen.add("sign step: beside a wild guess")
+                factor = 1
             elif trial.finite and trial.slope > 0 and change < INNOCENT_CHANGE:
                 self.seen.add("sign step: innocent")  # Another coordinate caused the overshoot.
                 factor = growth if at_ceiling else np.sqrt(trial.trust)

@@ -113,6 +113,12 @@ QUICK = {
         40,
         {"woken", "sign step: a wrong guess", "sign step: innocent", "sign step: too long"},
     ),
+    "a derivative that is all rounding": Case(
+        steady(lambda x: np.sum((x - np.array([1e-16, 1, 2, 3])) ** 2)),
+        [0, 0, 0, 0],
+        9,
+        {"sign step: beside a wild guess"},
+    ),
     "a start near 0": Case(steady(slow_bowl), [1e-6, 1, 2, -1], 50, {"fed"}),
     "a plateau": Case(
         steady(decays), [1, 30, 2, 0.5], 40, {"retreat", "escaped", "sign step: accelerated"}

@@ -31,7 +31,10 @@ _ACCELERATION, _FIRST_CEILING, _LOW_CEILING, _HIGHEST_CEILING = 3.0, 30.0, 3.0, 
 _STEEPENING = 4.0
 _INNOCENT_CHANGE = 0.3  # A derivative that changed by less did not cause an overshoot.
 _GUESS_POWER = 3.0  # The step size of a parameter at 0 can be wrong by any factor: it shrinks fast.
-
+# Its derivative may even have been all rounding, as that of an intercept is on centred data. Such a
+# wild guess does this many times more to the loss than all steps were meant to. It is no reason to
+# shorten the steps that did less than the next share as much.
+_WILD_GUESS, _BYSTANDER_SHARE = 100.0, 1e-3
 
 # Among many parameters that start at random, some are small by chance. Their start shows nothing
 # about their units, and a model would take about as many steps as parameters to unlearn it.
@@ -100,8 +103,17 @@ class SignSteps(NamedTuple):
             jnp.where(at_ceiling, growth, jnp.sqrt(trial.trust)),
             jnp.where(origin.params == 0, trial.trust**_GUESS_POWER, trial.trust),
         )
+        if_rejected = jnp.where(_are_bystanders(trial, origin), 1, if_rejected)
 
         factors = jnp.where(trial.free, jnp.where(trial.accepted, if_accepted, if_rejected), 1)
         higher = jnp.minimum(_ACCELERATION * self.ceilings, _HIGHEST_CEILING)
         ceilings = jnp.where(at_ceiling & (factors > 1), higher, _LOW_CEILING)
         return SignSteps(self.sizes * factors, ceilings)
+
+
+def _are_bystanders(trial: Trial, origin: Origin) -> Array:
+    """Which coordinates did next to nothing to the loss, beside a wild guess for one at 0."""
+    effects = jnp.abs((trial.grad - trial.old_grad) * trial.step)
+    of_guesses = largest(jnp.where(origin.params == 0, effects, 0))
+    is_wild = of_guesses > _WILD_GUESS * jnp.abs(trial.old_slope)
+    return is_wild & (effects < _BYSTANDER_SHARE * of_guesses)
