@@ -95,7 +95,7 @@ def test_when_the_next_check_is_due(idle, probes, due):
 @pytest.mark.parametrize("finding", Finding)
 @pytest.mark.parametrize("status", Status)
 def test_float64_is_never_suggested_in_float64(status, finding):
-    assert "float64" not in message(status, finding, value=1, noise=1e-2, bits=64)
+    assert "float64" not in message(status, finding, value=1, start_value=2, noise=1e-2, bits=64)
 
 
 @pytest.mark.parametrize(
@@ -110,4 +110,5 @@ def test_float64_is_never_suggested_in_float64(status, finding):
     ],
 )
 def test_float64_is_suggested_where_float32_is_the_limit(status, finding, noise, suggested):
-    assert ("float64" in message(status, finding, value=1, noise=noise, bits=32)) == suggested
+    words = message(status, finding, value=1, start_value=2, noise=noise, bits=32)
+    assert ("float64" in words) == suggested

@@ -1,5 +1,7 @@
 """`success` on the losses that have fooled it, and the prompt stop on those that deserve it."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -362,3 +364,29 @@ def test_an_adaptive_solver_is_noise_and_no_failure(x64):
             np.testing.assert_allclose(result.params, truth, rtol=0.03)
     with pytest.raises(TypeError, match="DirectAdjoint"):
         rpropx.uncertainty(loss, result, args=(data, rtol))
+
+
+def softmax_loss(weights, features, labels, penalty):
+    logits = features @ weights[1:] + weights[0]
+    fit = optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+    return fit + penalty * (weights[1:] ** 2).sum()
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_softmax_of_balanced_classes_stays_near_its_start(dtype, x64):
+    """At 0 the intercepts' derivatives are all rounding, and their sum never matters."""
+    from sklearn.datasets import load_iris
+
+    features, labels = load_iris(return_X_y=True)
+    rng, start = np.random.default_rng(0), np.zeros((5, 3), dtype)
+    for _ in range(40):
+        rows = rng.permutation([50 * c + rng.permutation(50)[:30] for c in range(3)]).ravel()
+        args = features[rows].astype(dtype), labels[rows], 1e-3
+        result = minimize(softmax_loss, start, args=args)
+        assert result.success and np.abs(result.params).max() < 2000
+
+    separable = features[:90].astype(dtype), labels[:90], 0.0
+    result = minimize(softmax_loss, start, args=separable)
+    assert result.value < 1e-10
+    assert result.success or re.search("separated|saturated", result.message)

@@ -14,13 +14,19 @@ _EMPTY_BOX = (
     "of the optimizer count too."
 )
 _ROUGH = (
-    "No minimum could be confirmed, because the loss is not smooth here. Smooth any kink or jump, "
-    "tighten the tolerance of any solver inside it, and check any custom gradient."
+    "No minimum could be confirmed, because no parabola fits the loss here. Smooth any kink or "
+    "jump, tighten the tolerance of any solver inside it, and check any custom gradient. If the "
+    "parameters have grown huge, add a penalty."
+)
+_VANISHED = (
+    "The loss has fallen to 0 within rounding, but no minimum could be confirmed. If it only tends "
+    "to 0 as the parameters grow, as with classes that can be separated, add a penalty. If it has "
+    "a kink there, this may be the answer."
 )
 _CAUSES = {
     Finding.FLAT: (
         "The loss is flat here, in some parameters or in all: it has saturated or underflowed, or "
-        "it ignores them. Start nearer to the answer, or limit them with `bounds`."
+        "it ignores them. Start nearer to the answer, or limit them with `bounds` or a penalty."
     ),
     Finding.UNFINISHED: (
         "No minimum could be confirmed, because the loss is too ill-conditioned for its many "
@@ -35,9 +41,12 @@ _CAUSES = {
 # A minimum whose loss has fewer than four reliable digits is worth a warning. One that has none is
 # an exact fit.
 _BLURRED, _EXACT = 1e-4, 1e-1
+_NEXT_TO_NOTHING = 1e-10  # This is a share of the loss at the start.
 
 
-def message(status: Status, finding: Finding, *, value: float, noise: float, bits: int) -> str:
+def message(
+    status: Status, finding: Finding, *, value: float, start_value: float, noise: float, bits: int
+) -> str:
     """`noise` is that of the loss `value`, and `bits` the width of the narrowest dtype."""
     is_minimum = finding in (Finding.MINIMUM, Finding.LEVEL_MINIMUM)
     if finding == Finding.EMPTY_BOX:
@@ -49,6 +58,9 @@ def message(status: Status, finding: Finding, *, value: float, noise: float, bit
     if status not in (Status.CONVERGED, Status.NO_PROGRESS):
         return status.message
 
+    has_vanished = abs(value) < _NEXT_TO_NOTHING * start_value
+    if has_vanished and not is_minimum and finding not in _CAUSES:
+        return _VANISHED
     if is_minimum:
         sentences = [status.message if status == Status.CONVERGED else _MISSES_GTOL]
     else:

@@ -179,6 +179,7 @@ class Result:
                 Status(int(self.status)),
                 Finding(int(self.state.tally.finding)),
                 value=float(self.value),
+                start_value=float(self.state.tally.start_value),
                 noise=float(self.state.tally.noise),
                 bits=min(jnp.finfo(dtype).bits for dtype in dtypes),
             )

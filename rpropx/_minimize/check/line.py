@@ -36,6 +36,9 @@ _STRONG_PULL = 1024
 _FULL_EXTENT = 4
 # It is followed farther while the gradients at both ends agree on a slope, to within this share.
 _SLOPING_EXTENT, _STEADY_SLACK = 4096, 1 / 4
+# Out there, the change of the loss has to fit the slopes to within this share, or else a curvature
+# has to be this many times the noise for each multiple of the parameters' size.
+_FAR_SLACK, _FAR_RISE = 1 / 64, 16
 # A level floor that curves cannot be followed so far. Then so many times sqrt(eps) are enough.
 _CURVED_EXTENT = 16
 # A direction that is so many times softer than its coordinates, and in which only terms of higher
@@ -145,16 +148,19 @@ def _read(site: Site, check: Check, sample: Sample, secant: Secant) -> _Reading:
     failed = ~sample.is_usable | ~jnp.isfinite(rise)
     too_long = failed | ~on_wall & (rise > most)
     is_measured = ~too_long & ~on_wall & (secant.curvature >= _LEAST_RISE * aim)
+    # The noise grows with the parameters, and so with the extent. Far out on a level floor it can
+    # look like a curvature or a slope, but then the values do not bear the gradients out.
+    is_exact = sample.misfit <= level + _FAR_SLACK * jnp.abs(sample.first_slope)
+    is_measured &= is_exact | (secant.curvature >= _FAR_RISE * level * extent)
     # A curvature that is of higher order cannot balance a strong pull on other coordinates. This is
     # a saddle, as of x⁴ + xy + y², and the direction is left for the random ones to come.
     pull = _size(jnp.where(check.is_explored, 0, secant.grad_change) * units, aim)
     is_deferred = is_measured & ~is_parabola & (pull > _STRONG_PULL)
     is_measured &= ~is_deferred
 
-    # The noise grows with the parameters, and so with the extent. But it does not mimic a slope.
     slack = -_STEADY_SLACK * sample.first_slope
     is_sloping = jnp.abs(sample.last_slope - sample.first_slope) < slack
-    is_steady = is_sloping & (jnp.abs(sample.change - sample.first_slope) < slack)
+    is_steady = is_sloping & is_exact & (jnp.abs(sample.change - sample.first_slope) < slack)
     # A loss that does not respond at all gives no hint of its units.
     is_blind = (secant.curvature == 0) & (sample.first_slope == 0) & (sample.change == 0)
     is_blind_and_far = is_blind & (_size(check.probe, site.far) >= 1 / 2)
