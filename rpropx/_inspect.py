@@ -16,8 +16,13 @@ STATES = (RpropState, FullBacktrackingState, AdpBPState, AcceleratedState, Minib
 
 
 def find_states(opt_state: PyTree) -> list[Any]:
-    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, STATES))
-    return [node for node in nodes if isinstance(node, STATES)]
+    return nodes_of(STATES, opt_state)
+
+
+def nodes_of(kinds: type | tuple[type, ...], tree: PyTree) -> list[Any]:
+    """The outermost nodes of `tree` that are of one of these classes."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kinds))
+    return [node for node in nodes if isinstance(node, kinds)]
 
 
 def step_sizes(opt_state: PyTree) -> PyTree:

@@ -139,7 +139,7 @@ def _labelled(results: Runs) -> list[tuple[Any, Result]]:
         results = [jax.tree.map(lambda x, i=i: x[i], batch) for i in range(len(batch.steps))]
     if not isinstance(results, Mapping | Sequence) or not results:
         raise TypeError(f"Expected results of `rpropx.minimize`, but got {results!r}.")
-    items = results.items() if isinstance(results, Mapping) else [(None, r) for r in results]
+    items: Any = results.items() if isinstance(results, Mapping) else [(None, r) for r in results]
     return [
         (None if i > 0 or label is None else str(label), run)
         for label, result in items

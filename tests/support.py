@@ -32,6 +32,10 @@ def variant(factory, *, needs_value, local, own_kernel=True, **settings):
     return make
 
 
+def adam(learning_rate=0.02):
+    return optax.with_extra_args_support(optax.adam(learning_rate))
+
+
 # An optimizer joins every shared suite through one line here. So does one with other settings.
 OPTIMIZERS = {
     "rprop_minus": variant(rpropx.rprop_minus, needs_value=False, local=True, own_kernel=False),
@@ -53,9 +57,12 @@ OPTIMIZERS = {
 VARIANTS = OPTIMIZERS | {
     "accelerated_limited": variant(
         rpropx.accelerated_rprop, dense=False, needs_value=False, local=False
-    )
+    ),
+    # This is the control: a use that works with Adam has to work with the others.
+    "adam": variant(adam, needs_value=False, local=True),
 }
 KERNELS = [name for name, make in OPTIMIZERS.items() if make.own_kernel]
+WITH_ADAM = ["adam", *KERNELS]
 NEED_VALUE = [name for name, make in OPTIMIZERS.items() if make.needs_value]
 ACCELERATED = [name for name in VARIANTS if name.startswith("accelerated")]
 ELEMENTWISE = ["rprop_minus", "rprop_plus", "irprop_minus", "irprop_plus"]

@@ -21,8 +21,6 @@ MODULES = [
     "rpropx._classic.full_backtracking",
     "rpropx._classic.adpbp.rules",
     "rpropx._classic.adpbp.step",
-    "rpropx._minibatch.averaging",
-    "rpropx._minibatch.windows",
 ]
 
 
@@ -66,7 +64,7 @@ def only_first_is_quick(*names):
     return pytest.mark.parametrize("name", cases)
 
 
-@only_first_is_quick("irprop_plus_full", "adpbp90a", "adpbp90b", "minibatch_rprop")
+@only_first_is_quick("irprop_plus_full", "adpbp90a", "adpbp90b")
 def test_after_saves_copies_of_the_state(name):
     assert array_copies(compile_update(name)) == 0
     assert array_copies(compile_without("after", name)) >= 2

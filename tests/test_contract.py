@@ -1,14 +1,16 @@
 """What every optimizer promises under JAX's transformations, types and modes."""
 
 import functools
+import re
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
-from support import KERNELS, bowl, each, is_finite, matrix, start, stepper, train
+from support import CLASSIC, KERNELS, bowl, each, is_finite, matrix, slow, start, stepper, train
 
 import rpropx
 
@@ -161,6 +163,10 @@ def test_gradients_of_another_dtype(make, param, grad, x64):
     assert is_finite(state) and params["w"].min() > 0.25
 
 
+def lowered(platform, function, *inputs):
+    return jax.export.export(jax.jit(function), platforms=[platform])(*inputs).mlir_module()
+
+
 @matrix("platform, rows", [("cuda", 50), ("tpu", 4)])
 def test_lowers_for_accelerators_at_full_precision(make, platform, rows, configure):
     configure(jax_default_matmul_precision=None)
@@ -172,10 +178,44 @@ def test_lowers_for_accelerators_at_full_precision(make, platform, rows, configu
         return jax.tree.leaves((state, rpropx.step_sizes(state), result)), control @ control
 
     inputs = start() | {"w": jnp.ones((rows, 3))}, jnp.ones((7, 7))
-    text = jax.export.export(jax.jit(everything), platforms=[platform])(*inputs).mlir_module()
+    text = lowered(platform, everything, *inputs)
     assert "stablehlo.while" in text
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     # The control is the one product at the default precision, and shows that such are found.
     [imprecise] = [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line]
     assert "7x7xf32" in imprecise
     assert len(products) > 1 or make.__name__ != "accelerated_rprop"
+
+
+def branches_and_loops(text):
+    """Those that a GPU's host waits for. XLA removes a branch whose index is a constant."""
+    two_way = len(re.findall(r"^ *}, {$", text, re.MULTILINE))
+    constant = len(re.findall(r'"stablehlo.case"\(%c[_\d]*\) \({\n.*\n *}, {', text))
+    return two_way - constant + text.count("stablehlo.while")
+
+
+@each(CLASSIC, quick=["adpbp90b"])
+def test_a_classic_update_never_blocks_a_gpus_host(make):
+    inputs = stepper(make(), bowl), start(), make().init(start())
+    assert branches_and_loops(lowered("cuda", *inputs)) == 0
+    assert branches_and_loops(lowered("cpu", *inputs)) > 0 or not make.needs_value
+
+
+@slow
+def test_minimize_steps_without_a_branch_on_a_gpu():
+    def run(x):
+        return rpropx.minimize(bowl, x, optimizer=rpropx.irprop_minus()).params
+
+    on_cpu, on_gpu = (branches_and_loops(lowered(name, run, start())) for name in ("cpu", "cuda"))
+    assert on_gpu == on_cpu - 1
+
+
+@each(KERNELS, quick=["irprop_plus"])
+def test_float64_on_a_tpu_casts_no_bits_or_is_refused(make, x64):
+    params = start("float64")
+    inputs = stepper(make(), bowl), params, make().init(params)
+    if hasattr(inputs[-1], "packed"):
+        with pytest.raises(ValueError, match="TPU only emulates float64"):
+            lowered("tpu", *inputs)
+    else:
+        assert not re.search("bitcast_convert.*f64", lowered("tpu", *inputs))

@@ -9,9 +9,9 @@ import numpyro
 import optax
 import optimistix
 import pytest
-from flax import linen
+from flax import linen, serialization
 from flax.training.train_state import TrainState
-from support import KERNELS, bowl, each, start, train
+from support import KERNELS, bowl, each, slow, start, train
 
 import rpropx
 
@@ -50,6 +50,26 @@ def test_flax_nnx(make):
             chex.assert_trees_all_close(sizes, expected, rtol=0.02)
         step(model, optimizer)
     assert error(model(X)) < 1e-3
+
+
+@each(KERNELS, quick=["irprop_plus"])
+def test_flax_nnx_with_arrays_and_its_own_trees_as_settings(make):
+    from flax import nnx
+
+    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0), kernel_init=nnx.initializers.zeros)
+    rates = jax.tree.map(lambda x: jnp.full_like(x, 0.05), nnx.state(model))
+    upper = jax.tree.map(lambda x: jnp.full_like(x, 0.25), nnx.state(model))
+    lower = {"kernel": np.float32([[-3], [-1], [-3]]), "bias": None}
+    optimizer = nnx.Optimizer(model, make(rates, bounds=(lower, upper)), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        value, grads = nnx.value_and_grad(lambda m: error(m(X)))(model)
+        optimizer.update(model, grads, value=value)
+
+    for _ in range(300):
+        step(model, optimizer)
+    np.testing.assert_allclose(model.kernel[:2, 0], [0.25, -1], atol=1e-3)
 
 
 @each(HOSTED, quick=["irprop_plus"])
@@ -107,6 +127,14 @@ def test_numpyro(make):
     svi = numpyro.infer.SVI(model, guide, make(), numpyro.infer.Trace_ELBO())
     result = svi.run(jax.random.key(0), STEPS, progress_bar=False)
     np.testing.assert_allclose(result.params["mean_auto_loc"], 1.5, atol=0.02)
+
+
+@slow
+def test_flax_serializes_a_whole_result():
+    result = rpropx.minimize(bowl, start(), optimizer=rpropx.irprop_plus(), history=True)
+    restored = serialization.from_bytes(result, serialization.to_bytes(result))
+    chex.assert_trees_all_equal(restored, result)
+    assert restored.message == result.message
 
 
 def test_with_value_mistakes():

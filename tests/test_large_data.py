@@ -1,11 +1,14 @@
 """Chunks, on the device or streamed, equal one batch."""
 
 import chex
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax import P
+from jax.sharding import AxisType
 from support import KERNELS, each, train
 
 import rpropx
@@ -71,6 +74,40 @@ def test_chunked_gradient_holds_one_chunk(cpu_devices):
     assert temporary(rpropx.chunked(wide, 64)) < 8192 * 512 * 4 / 10
 
 
+@pytest.mark.parametrize("axis_type", [None, AxisType.Auto, AxisType.Explicit])
+def test_chunked_copies_no_data(axis_type, cpu_devices):
+    mesh = axis_type and jax.make_mesh((4,), ("x",), (axis_type,), devices=cpu_devices)
+    gradient = jax.jit(jax.grad(rpropx.chunked(lambda w, x: jnp.tanh((x * w).sum(1)).mean(), 1001)))
+
+    def temporary(rows):
+        sharding = mesh and jax.NamedSharding(mesh, P("x"))
+        data = jax.ShapeDtypeStruct((rows, 64), jnp.float32, sharding=sharding)
+        return gradient.lower(jnp.ones(64), data).compile().memory_analysis().temp_size_in_bytes
+
+    one_chunk = 1001 * 64 * 4
+    assert temporary(200_000) < 3 * one_chunk and temporary(2_000_000) < 3 * one_chunk
+
+
+@pytest.mark.parametrize("size", [3, 9])
+def test_chunked_on_an_explicit_mesh_whose_devices_do_not_divide_the_chunk(size, cpu_devices):
+    expected = jax.value_and_grad(loss)(start(), X[:20], Y[:20])
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (AxisType.Explicit,), devices=cpu_devices)):
+        data = jax.device_put((X[:20], Y[:20]), P("x"))
+        got = jax.jit(jax.value_and_grad(rpropx.chunked(loss, size)))(start(), *data)
+    chex.assert_trees_all_close(*jax.device_get((got, expected)), rtol=1e-4)
+
+
+def test_accumulate_takes_a_whole_model_and_keywords_that_it_does_not_use():
+    model = eqx.nn.MLP(3, "scalar", 2, 1, key=jax.random.key(0))
+    optimizer = rpropx.accumulate(rpropx.irprop_plus(0.25), 2)
+    state = optimizer.init(eqx.filter(model, eqx.is_inexact_array))
+    grads = jax.tree.map(jnp.ones_like, eqx.filter(model, eqx.is_inexact_array))
+    for expected in (0, -0.25):
+        options = dict(value=1.0, weight=1, value_fn=lambda model: model(X[0]), phase="train")
+        updates, state = optimizer.update(grads, state, model, **options)
+        chex.assert_trees_all_equal(updates, optax.tree.full_like(grads, expected))
+
+
 def test_a_nan_chunk_spoils_only_its_own_pass():
     spoiled = X.copy()
     spoiled[0] = np.nan
@@ -98,6 +135,9 @@ def test_mistakes():
     ]:
         with pytest.raises(ValueError, match=message):
             optimizer.update(x, optimizer.init(x), x, **options)
+    searching = rpropx.accumulate(optax.lbfgs(), 2)
+    with pytest.raises(ValueError, match="only the last chunk"):
+        searching.update(x, searching.init(x), x, value=1.0, weight=1, grad=x, value_fn=jnp.square)
     with pytest.raises(ValueError, match="num_chunks"):
         rpropx.accumulate(optimizer, 0)
     with pytest.raises(ValueError, match="same rows"):

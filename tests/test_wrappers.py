@@ -5,9 +5,10 @@ import functools
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
-from support import KERNELS, NEED_VALUE, bowl, each, matrix, start, train
+from support import KERNELS, NEED_VALUE, WITH_ADAM, bowl, each, matrix, slow, start, train
 
 import rpropx
 
@@ -69,9 +70,11 @@ def test_map_params_finds_the_parameter_shaped_fields(make):
     assert state[0] == {"w": "found", "b": "found"}
 
 
-@each(quick=())
-def test_lookahead(make):
-    optimizer = optax.lookahead(rpropx.with_value(make(), bowl), 5, 0.5)
+@matrix("reset_state", [False, True])
+def test_lookahead(make, reset_state):
+    optimizer = optax.lookahead(
+        rpropx.with_value(make(), bowl), 20 if reset_state else 5, 0.5, reset_state
+    )
 
     def step(_, carry):
         params, state = carry
@@ -79,7 +82,83 @@ def test_lookahead(make):
         return optax.apply_updates(params, updates), state
 
     params = optax.LookaheadParams.init_synced(start())
-    assert bowl(jax.lax.fori_loop(0, 2000, step, (params, optimizer.init(params)))[0].slow) < 1e-3
+    params, _ = jax.lax.fori_loop(0, 2000, step, (params, optimizer.init(params)))
+    assert bowl(params.slow) < 1e-3
+
+
+RNG = np.random.default_rng(0)
+MATRIX, TARGET = np.float32(RNG.standard_normal((30, 6)) + 1), np.float32(RNG.standard_normal(30))
+
+
+def least_squares(w):
+    return ((MATRIX @ w - TARGET) ** 2).mean()
+
+
+@each([name for name in WITH_ADAM if "accelerated" not in name], quick=["irprop_plus"])
+def test_a_schedule_a_clip_or_weight_decay_may_follow(make):
+    @jax.jit
+    def final_loss(last_scale, longest, decay):
+        optimizer = optax.chain(
+            make(),
+            optax.scale_by_schedule(lambda step: last_scale ** (step / 1000)),
+            optax.clip(longest),
+            optax.add_decayed_weights(-decay),
+        )
+        return least_squares(train(optimizer, least_squares, jnp.ones(6), 1000)[0])
+
+    least = least_squares(np.linalg.lstsq(MATRIX, TARGET)[0])
+    for settings in [(0.1, np.inf, 0.0), (1.0, 0.01, 0.0), (1.0, np.inf, 1e-3)]:
+        assert final_loss(*settings) < 1.01 * least
+
+
+@each(KERNELS, quick=["irprop_plus"])
+def test_an_injected_schedule_gives_the_first_step_size(make):
+    scheduled = optax.inject_hyperparams(make)(optax.cosine_decay_schedule(0.1, 6))
+    chex.assert_trees_all_close(train(scheduled, bowl, start(), 12)[0], unwrapped(make)[0], **CLOSE)
+
+
+def barrier(x):
+    return (x - 0.01 * jnp.sqrt(x)).sum()
+
+
+@each(KERNELS, quick=["irprop_plus"])
+def test_apply_if_finite_only_delays_the_retreat_from_a_nan(make):
+    def good_points(optimizer, steps):
+        path = train(optimizer, barrier, jnp.ones(1), steps)[2][:, 0]
+        assert (path < 0).any()
+        return path[path > 0][:20]
+
+    expected = good_points(make(2.0), 60)
+    np.testing.assert_allclose(
+        good_points(optax.apply_if_finite(make(2.0), 3), 240), expected, 1e-3
+    )
+
+
+@slow
+def test_minimize_shows_a_nan_through_apply_if_finite():
+    optimizer = optax.apply_if_finite(rpropx.irprop_plus(2.0), 1000)
+    result = rpropx.minimize(barrier, jnp.ones(1), optimizer=optimizer)
+    np.testing.assert_allclose(result.params, 0.005**2, rtol=1e-2)
+
+
+@slow
+@pytest.mark.parametrize(
+    "search",
+    [optax.scale_by_backtracking_linesearch(20), optax.scale_by_zoom_linesearch(20)],
+    ids=["backtracking", "zoom"],
+)
+def test_a_line_search_takes_the_same_steps_on_a_complex_loss_as_on_its_real_form(search):
+    def values(loss, x0):
+        optimizer = optax.chain(optax.sgd(1.0), search)
+        return rpropx.minimize(
+            loss, x0, optimizer=optimizer, max_steps=4, history=True
+        ).history.value
+
+    def real_form(x):
+        return (x[0] - 1) ** 2 + 7 * (x[1] - 2) ** 2
+
+    got = values(lambda z: real_form([z.real, z.imag]), 0j)
+    np.testing.assert_allclose(got[:4], values(real_form, jnp.zeros(2))[:4], rtol=1e-3)
 
 
 @each(NEED_VALUE)

@@ -87,7 +87,7 @@ def rprop_plus(
     """Rprop with backtracking, also named `rprop93`.
 
     As `rprop_minus`, but a coordinate whose gradient flips takes its last step back and forgets
-    the sign. Keep it last in a chain: a rescaled undo is wrong.
+    the sign.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.
@@ -194,7 +194,7 @@ def irprop_plus(
     """iRprop+, also named `rprop99`. `update` needs the loss as `value=`.
 
     A coordinate whose gradient flips takes its last step back if the loss rose, and rests
-    otherwise. Keep it last in a chain: a rescaled undo is wrong.
+    otherwise.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.
@@ -248,8 +248,8 @@ def irprop_plus_full(
 
     If the loss is above that of the last accepted point, the whole step is undone, coordinates
     that flipped shrink, and a new step follows. If that would repeat the rejected step, all shrink.
-    A loss that the gradient keeps contradicting rejects a step only if the gradient agrees. Keep
-    it last in a chain, and pass `params` if anything else moves them.
+    A loss that the gradient keeps contradicting rejects a step only if the gradient agrees. Pass
+    `params` if anything else moves them.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.
@@ -298,7 +298,7 @@ def adpbp90a(
 
     A step is v ← g + momentum·v and d = −η·v, with one rate η per coordinate that Rprop's sign rule
     adapts. If the loss rose, the last step is undone first. A loss that the gradient keeps
-    contradicting is treated as in `adpbp90b`. Keep it last in a chain.
+    contradicting is treated as in `adpbp90b`.
 
     For full batches only: noise collapses the step sizes. For mini-batches use `minibatch_rprop`;
     docs/choosing.md compares the optimizers.

@@ -55,11 +55,12 @@ class RpropState(NamedTuple):
     Read it through the properties `step_sizes` and `prev_grad_signs`.
 
     Attributes:
-        packed: One float per coordinate with its step size and last move. Never cast it.
+        packed: One float per coordinate with its step size and last move.
         prev_updates: The last moves as `bounds` cut them, or `None` without bounds.
         prev_value: The last loss. Only `irprop_plus` updates it.
         due_shrink: η⁻ and the fixed floor. An undo needs the step size from before the shrink, so
-            `packed` keeps that for one more call, and `step_sizes` applies these two.
+            `packed` keeps that for one more call, and `step_sizes` applies these two. Beside
+            float64 steps a third entry, 0, serves as a `width_mark`.
     """
 
     packed: PyTree
@@ -76,7 +77,7 @@ class RpropState(NamedTuple):
             # A state that `vmap` or `scan` stacked has leading axes, which the settings share.
             batch = self.due_shrink.shape[:-1]
             shape = batch + (1,) * (packed.ndim - len(batch))
-            eta_minus, floor = (x.reshape(shape) for x in jnp.unstack(self.due_shrink, axis=-1))
+            eta_minus, floor, *_ = (x.reshape(shape) for x in jnp.unstack(self.due_shrink, axis=-1))
             adapt = Adaptation(eta_minus=eta_minus, eta_plus=1, min_step_size=floor)
             last = unpack(packed)
             return adapt(last.size, shrink=_is_undo(last.kind))
@@ -131,14 +132,24 @@ class Elementwise(Rule):
     uphill: bool = dataclasses.field(default=False, metadata=STATIC)
 
     needs_params = False
+    is_local = True
 
     def init(self, layout: Layout, sizes: list[Array]) -> RpropState:
         packed = layout.join(pack(Step.at_rest(size)) for size in sizes)
+        is_wide = any(size.dtype == jnp.float64 for size in sizes)
         return RpropState(
             packed=packed,
             prev_updates=None if self.bounds is None else jax.tree.map(jnp.zeros_like, packed),
             prev_value=no_value_yet(),
-            due_shrink=self._due_shrink(float),
+            due_shrink=self._due_shrink(jnp.zeros(3 if is_wide else 2, float)),
+        )
+
+    def expected(self, state: RpropState) -> RpropState:
+        # A run can go on without the bounds that it had, and a state of 0.1.0 has no third entry.
+        fresh = super().expected(state)
+        return fresh._replace(
+            prev_updates=state.prev_updates if self.bounds is None else fresh.prev_updates,
+            due_shrink=fresh.due_shrink[: state.due_shrink.size],
         )
 
     def layout(self, state: RpropState) -> Layout:
@@ -165,13 +176,14 @@ class Elementwise(Rule):
             packed=layout.join(outcome.packed for outcome in outcomes),
             prev_updates=None if state.prev_updates is None else layout.join(moves),
             prev_value=value,
-            due_shrink=self._due_shrink(state.due_shrink.dtype),
+            due_shrink=self._due_shrink(state.due_shrink),
         )
         return ([-move for move in moves] if self.uphill else moves), state
 
-    def _due_shrink(self, dtype: Any) -> Array:
+    def _due_shrink(self, like: Array) -> Array:
         floor = 0 if self.adaptation.min_step_size is None else self.adaptation.min_step_size
-        return jnp.stack([jnp.array(self.adaptation.eta_minus, dtype), jnp.array(floor, dtype)])
+        entries = (self.adaptation.eta_minus, floor, 0)[: len(like)]
+        return jnp.stack([jnp.array(entry, like.dtype) for entry in entries])
 
 
 @functools.partial(jax.jit, static_argnames="on_flip")

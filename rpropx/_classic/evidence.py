@@ -7,9 +7,11 @@ gradient, and that the parameters went where it sent them. These functions show 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from rpropx._core.branches import when_on_cpu
 from rpropx._core.doubt import is_doubted, reviewed
 from rpropx._core.precision import widen
 from rpropx._core.rule import Part
@@ -69,7 +71,7 @@ class Suspicion(NamedTuple):
 
 def only_if(condition: Array, finding: Callable[[], Any], otherwise: Any = False) -> Any:
     """A `finding` that reads every coordinate, and so is made only if `condition` holds."""
-    return lax.cond(condition, finding, lambda: otherwise)
+    return when_on_cpu(condition, lambda _: finding(), jax.tree.map(jnp.asarray, otherwise))
 
 
 def slope(grads: Iterable[Array], steps: Iterable[Array]) -> Array:

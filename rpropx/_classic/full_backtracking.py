@@ -14,9 +14,19 @@ from jax import Array
 from rpropx._classic.evidence import Suspicion, only_if, slope, was_displaced
 from rpropx._classic.held import is_held, without_held_growth
 from rpropx._core.doubt import no_doubt
+from rpropx._core.flags import flag
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.loss import Loss, no_value_yet, read_value
-from rpropx._core.packing import RESTED, STEPPED, Step, grad_signs_of, pack, step_sizes_of, unpack
+from rpropx._core.packing import (
+    RESTED,
+    STEPPED,
+    Step,
+    grad_signs_of,
+    pack,
+    step_sizes_of,
+    unpack,
+    width_mark,
+)
 from rpropx._core.precision import widen
 from rpropx._core.recovery import Recovery, input_failed
 from rpropx._core.rule import Part, Rule
@@ -30,6 +40,9 @@ _FLOOR_MARGIN = 2
 # A rejection shortens the step only in the coordinates that flipped, so the first few retries can
 # still cross hills. This many contradictions in a row are no evidence against the value yet.
 _HILLS = 5
+# A parameter that is pushed back by more than this share of its move, as by weight decay, is not
+# held. Its step size has to grow, until it makes up for the push.
+_MOST_PUSH_BACK = 1 / 16
 
 
 class FullBacktrackingState(NamedTuple):
@@ -37,17 +50,18 @@ class FullBacktrackingState(NamedTuple):
 
     Attributes:
         packed: One float per coordinate with its step size and its gradient's sign at the last
-            accepted point. Never cast it.
+            accepted point.
         offsets: The current point minus the last accepted one.
         undos: The part of the last update that took a step back. Holding it lets XLA overwrite
             `offsets` in place.
         prev_params: The parameters of the last call, which show whether the caller has moved them.
         accepted_value: The loss at the last accepted point.
-        undid: Whether the last update took the step before it back.
-        saw_params: Whether the last call had `params`, so that `prev_params` holds them.
+        undid_flag: Whether the last update took the step before it back. `undid` is a boolean.
+        saw_params_flag: Whether the last call had `params`, so that `prev_params` holds them.
         streak: The contradictions in a row that have been put down to hills.
         doubt: The evidence that `value` is not the loss of the gradient.
         unchecked_calls: The calls that no look for held parameters has covered yet.
+        width: The `width_mark` of `packed`.
         version: The number of this layout, for `rpropx.upgrade`.
     """
 
@@ -56,11 +70,12 @@ class FullBacktrackingState(NamedTuple):
     undos: PyTree
     prev_params: PyTree
     accepted_value: Array
-    undid: Array
-    saw_params: Array
+    undid_flag: Array
+    saw_params_flag: Array
     streak: Array
     doubt: Array
     unchecked_calls: Array
+    width: Array
     version: Array
 
     @property
@@ -70,6 +85,14 @@ class FullBacktrackingState(NamedTuple):
     @property
     def prev_grad_signs(self) -> PyTree:
         return grad_signs_of(self.packed)
+
+    @property
+    def undid(self) -> Array:
+        return self.undid_flag != 0
+
+    @property
+    def saw_params(self) -> Array:
+        return self.saw_params_flag != 0
 
 
 class _Verdict(NamedTuple):
@@ -146,11 +169,12 @@ class FullBacktracking(Rule):
             undos=layout.join(map(jnp.zeros_like, sizes)),
             prev_params=layout.join(map(jnp.zeros_like, sizes)),
             accepted_value=no_value_yet(),
-            undid=jnp.zeros((), bool),
-            saw_params=jnp.zeros((), bool),
+            undid_flag=flag(False),
+            saw_params_flag=flag(False),
             streak=jnp.zeros((), jnp.int32),
             doubt=no_doubt(),
             unchecked_calls=jnp.zeros((), jnp.int32),
+            width=width_mark(sizes),
             version=jnp.array(2, jnp.int32),
         )
 
@@ -188,8 +212,8 @@ class FullBacktracking(Rule):
             undos=layout.join(outcome.undo for outcome in outcomes),
             prev_params=layout.join(outcome.prev_param for outcome in outcomes),
             accepted_value=jnp.where(keep_value, state.accepted_value, loss.value),
-            undid=verdict.rejected | loss.failed,
-            saw_params=jnp.array(sees_params),
+            undid_flag=flag(verdict.rejected | loss.failed),
+            saw_params_flag=flag(sees_params),
         )
 
     def _look_for_holds(
@@ -298,6 +322,8 @@ def _descend(part: Part, grad: Array, *, size: Array, undo: Array) -> Array:
 @jax.jit
 def _shrink_held(part: Part, memory: _Memory, packed: Array, adapt: Adaptation) -> Array:
     held, last = is_held(part, start=memory.prev_param, move=memory.move), unpack(packed)
+    pushed_back = jnp.abs(widen(part.param) - memory.prev_param)
+    held &= pushed_back <= _MOST_PUSH_BACK * jnp.abs(memory.move)
     return pack(last._replace(size=adapt(last.size, shrink=held, param=part.param)))
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._classic.evidence import is_visible
-from rpropx._core.branches import when
+from rpropx._core.branches import when_on_cpu
 from rpropx._core.precision import cast, rounded, widen
 from rpropx._core.rule import Part
 from rpropx._core.step_size import Adaptation
@@ -54,4 +54,4 @@ def without_held_growth(
         return [shrink(size, back) for shrink, size in zip(shrink_held, sizes)]
 
     # After a look that was put off, the next one is due that much sooner.
-    return when(is_due, look, sizes), jnp.where(is_due, calls - _CALLS_PER_LOOK, calls)
+    return when_on_cpu(is_due, look, sizes), jnp.where(is_due, calls - _CALLS_PER_LOOK, calls)

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from rpropx._core.varying import varying_like
+
 Tree = TypeVar("Tree")
 
 
@@ -25,7 +27,10 @@ def when(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """
     any_run, this_run = _any_run_and_this(condition)
     return lax.cond(
-        any_run, lambda old: optax.tree.where(this_run, change(old), old), lambda old: old, tree
+        any_run,
+        lambda old: optax.tree.where(this_run, change(old), old),
+        lambda old: old,
+        varying_like(condition, tree),
     )
 
 
@@ -40,9 +45,10 @@ def when_in_loop(change: Callable[..., Tree], condition: Array, tree: Tree, *inp
     def once(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
         # Without the barrier, XLA would move what depends only on the inputs out of the loop.
         (pending, old), given = lax.optimization_barrier((carry, inputs))
-        return ~pending, change(old, *given)
+        return ~pending, varying_like(condition, change(old, *given))
 
-    _, result = lax.while_loop(lambda carry: carry[0], once, (condition, tree))
+    first = condition, varying_like(condition, tree)
+    _, result = lax.while_loop(lambda carry: carry[0], once, first)
     return result
 
 
@@ -56,6 +62,36 @@ def _as_a_branch(change: Callable[..., Any], primals: Any, tangents: Any) -> Any
         return when(condition, lambda old: change(old, *inputs), tree)
 
     return jax.jvp(branch, primals, tangents)
+
+
+def when_on_cpu(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """Like `when`, for a `change` that costs only a pass or two over the parameters."""
+    return _on_cpu(lambda old: when(condition, change, old), condition, change, tree)
+
+
+def when_in_loop_on_cpu(
+    change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any
+) -> Tree:
+    """Like `when_in_loop`, for a `change` that is nearly always due."""
+
+    def branch(old: Tree) -> Tree:
+        return when_in_loop(change, condition, old, *inputs)
+
+    return _on_cpu(branch, condition, lambda old: change(old, *inputs), tree)
+
+
+def _on_cpu(
+    branch: Callable[[Tree], Tree], condition: Array, change: Callable[[Tree], Tree], tree: Tree
+) -> Tree:
+    """`branch(tree)` on a CPU. An accelerator always computes `change`, and then selects.
+
+    There the host would wait for the condition of a branch, and the device would idle meanwhile.
+    """
+    return lax.platform_dependent(
+        varying_like(condition, tree),
+        cpu=branch,
+        default=lambda old: optax.tree.where(condition, change(old), old),
+    )
 
 
 def in_any_run(condition: Array) -> Array:

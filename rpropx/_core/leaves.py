@@ -5,7 +5,7 @@ for a leaf that cannot be trained (integer, float0 or empty). States keep the sh
 parameters' tree, with complex arrays at complex leaves and `None` at the untrainable ones.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -108,12 +108,38 @@ def spread(name: str, setting: PyTree, params: PyTree) -> PyTree:
     if not jax.tree.leaves(params):  # Optax probes `init` with a placeholder that has no leaves.
         return params
     try:
-        return jax.tree.map(spread_over, setting, params, is_leaf=is_none)
+        return jax.tree.map(spread_over, _aligned(setting, params), params, is_leaf=is_none)
     except ValueError as error:
         raise ValueError(
             f"`{name}` does not fit the parameters: {error}\nGive a number, an array (not a list) "
             "that broadcasts to each leaf, or a pytree with the parameters' structure."
         ) from None
+
+
+def children(node: PyTree) -> tuple[dict[str, PyTree], Any]:
+    """The children of a container by name, and the treedef that joins them again."""
+    keyed, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return {jax.tree_util.keystr(path, simple=True): child for path, child in keyed}, treedef
+
+
+def _aligned(setting: PyTree, params: PyTree) -> PyTree:
+    """`setting`, in the containers of `params` wherever their children have the same names.
+
+    Flax NNX passes an `nnx.State` of `nnx.Param` boxes to `init`, but bare arrays to `update`. A
+    setting made from either, or from plain dicts, has to fit both.
+    """
+    if setting is None or jax.tree_util.all_leaves([setting]):
+        return setting
+    given, _ = children(setting)
+    is_box = list(given) == ["value"] and not isinstance(setting, Mapping)
+    if is_box and jax.tree_util.all_leaves(given.values(), is_leaf=is_none):
+        return given["value"]
+    if params is None or jax.tree_util.all_leaves([params]):
+        return setting
+    own, treedef = children(params)
+    if own.keys() != given.keys():
+        return setting
+    return treedef.unflatten(_aligned(given[name], child) for name, child in own.items())
 
 
 def _with_rank_of(leaf: Any, value: Any) -> Any:

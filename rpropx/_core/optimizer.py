@@ -1,29 +1,20 @@
 """A rule as an Optax transformation: check the input, split it into parts, step, and join again."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.tree_util import Partial
 
-from rpropx._core import checks
-from rpropx._core.bounds import check_bounds_fit
+from rpropx._core import checks, shards
 from rpropx._core.box import boxes
-from rpropx._core.leaves import (
-    Layout,
-    PyTree,
-    dtype_of,
-    is_none,
-    is_trainable,
-    spread,
-    trainable_zeros,
-)
-from rpropx._core.precision import cast, widen
+from rpropx._core.leaves import Layout, PyTree, dtype_of, is_none, is_trainable
 from rpropx._core.rule import Part, Rule
 from rpropx._core.safe_update import safe_update
-from rpropx._core.step_size import longest_step
+from rpropx._core.settings import check_not_narrowed, check_settings, check_type
+from rpropx._core.sharding import compiler_sharded, on_mesh_of
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -31,8 +22,10 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
     @classmethod
     def of(cls, rule: Rule) -> "Optimizer":
-        # A `Partial` is a pytree, so `jit` traces the rule's settings and does not compile them in.
-        return cls(init=Partial(_init, rule=rule), update=Partial(_update, rule))
+        # These are no pytrees, because Flax NNX refuses an optimizer in which it finds arrays.
+        return cls(
+            init=functools.partial(_init, rule=rule), update=functools.partial(_update, rule)
+        )
 
     @property
     def rule(self) -> Rule:
@@ -40,25 +33,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
 
 
 def _init(params: PyTree, *, rule: Rule) -> Any:
-    zeros = trainable_zeros(params)
-    check_bounds_fit(rule.bounds, zeros)
-    layout = Layout(zeros)
-    rates = layout.split(spread("learning_rate", rule.learning_rate, zeros))
-    if any(rate is None for rate in rates):
-        raise ValueError(
-            f"`learning_rate` must give every trainable parameter a step size, but got "
-            f"{rule.learning_rate}. To freeze parameters, use `optax.partition`."
-        )
-    sizes = [_first_step_size(part, rate) for part, rate in zip(layout.parts, rates)]
-    return rule.init(layout, sizes)
-
-
-@jax.jit
-def _first_step_size(zeros: Array, rate: Any) -> Array:
-    """`rate` with the shape and sharding of `zeros`, within the limits of any step size."""
-    size = widen(zeros)
-    size += cast(rate, size.dtype)
-    return jnp.clip(size, jnp.finfo(size.dtype).tiny, longest_step(zeros.dtype))
+    return shards.prepared(rule, on_mesh_of((params, rule), rule.first_state(params)), params)
 
 
 def _update(
@@ -76,6 +51,7 @@ def _update(
         params = jax.tree.map(
             lambda grad, param: None if grad is None else param, updates, params, is_leaf=is_none
         )
+    check_not_narrowed(state)
     return _compiled_update(rule, updates, state, params, value)
 
 
@@ -83,18 +59,31 @@ def _update(
 def _compiled_update(
     rule: Rule, grads: PyTree, state: Any, params: PyTree, value: Any
 ) -> tuple[PyTree, Any]:
-    layout = rule.layout(state)
-    _check_gradients(layout, grads)
-    part_boxes = boxes(rule.bounds, layout, params)
-    parts = [
-        Part(grad=grad, param=param, box=box)
-        for grad, param, box in zip(layout.split(grads), layout.split(params), part_boxes)
-    ]
-    moves, state = rule.step(layout, parts, state, value)
-    updates = layout.join(safe_update(move, part) for move, part in zip(moves, parts))
+    """The rule is a pytree, so its settings are traced and not compiled in."""
+    check_type(rule, state)
+    _check_gradients(rule.layout(state), grads)
+    call = shards.Call(rule=rule, grads=grads, state=state, params=params, value=value)
+    updates, state = shards.across_devices(_step, call)
 
     inputs = [grads] if params is None else [grads, params]
     return jax.tree.map(_zero_if_untrainable, updates, *inputs, is_leaf=is_none), state
+
+
+def _step(call: shards.Call) -> tuple[PyTree, Any]:
+    rule, layout = call.rule, call.rule.layout(call.state)
+    check_settings(rule, call.state)
+    grads, params = layout.split(call.grads), layout.split(call.params)
+    parts = [
+        Part(grad=grad, param=param, box=box)
+        for grad, param, box in zip(grads, params, boxes(rule.bounds, layout, call.params))
+    ]
+
+    def step(rule: Rule, parts: list[Part], state: Any, value: Any) -> tuple[list[Array], Any]:
+        return rule.step(rule.layout(state), parts, state, value)
+
+    # The state of a restored or abstract run may not be sharded yet, but the gradients are.
+    moves, state = compiler_sharded(step, (grads, call.state))(rule, parts, call.state, call.value)
+    return layout.join(safe_update(move, part) for move, part in zip(moves, parts)), state
 
 
 def _zero_if_untrainable(update: Array | None, grad: Any, param: Any = None) -> Array | None:

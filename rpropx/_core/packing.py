@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from rpropx._core.leaves import PyTree, by_parts
 from rpropx._core.step_size import Signs
+from rpropx._core.tpu import unless_on_tpu
 
 # The two kinds that all rules share. A rule may give 2 and 3 meanings of its own.
 RESTED = 0  # The coordinate did not move, and remembers no sign.
@@ -78,8 +79,18 @@ def grad_signs_of(packed: PyTree) -> PyTree:
     return by_parts(lambda part: unpack(part).grad_sign, packed)
 
 
+def width_mark(parts: list[Array]) -> Array:
+    """Zeros, as many as the widest of `parts` has bytes, for a state to keep.
+
+    A cast to another dtype scrambles the kinds of packed steps, and `jit` and Orbax narrow float64
+    in silence. The shape of this array survives that, and then no longer fits the packed steps.
+    """
+    return jnp.zeros(max((part.dtype.itemsize for part in parts), default=1), jnp.int8)
+
+
 def _bits(x: Array) -> Array:
-    return lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}"))
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{jnp.finfo(x.dtype).bits}"))
+    return unless_on_tpu(bits) if x.dtype == jnp.float64 else bits
 
 
 def _kind(packed: Array) -> Array:

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rpropx._core.varying import varying_like
+
 Flags = TypeVar("Flags")
 
 
@@ -16,6 +18,7 @@ def computed_once(flags: Flags) -> Flags:
     such a loop when its length does not divide evenly among the threads. XLA fuses nothing across a
     branch, so the flags pass through one, as the bits of a byte.
     """
+    flags = varying_like(flags, flags)
 
     def through_a_branch() -> Flags:
         treedef: Any

@@ -14,6 +14,7 @@ from rpropx._core import checks
 from rpropx._core.bounds import Bounds, check_bounds, check_bounds_fit, spread_bounds
 from rpropx._core.leaves import PyTree, spread
 from rpropx._core.optimizer import Optimizer
+from rpropx._core.settings import check_not_narrowed
 from rpropx._minimize import drive
 from rpropx._minimize.call import Call, check_args
 from rpropx._minimize.ending import result_of
@@ -183,14 +184,16 @@ def _packed_bounds(bounds: Bounds | None, x0: PyTree, variables: Variables) -> B
 
 
 def _packed_optimizer(optimizer: Any, x0: PyTree, variables: Variables) -> Any:
-    if not isinstance(optimizer, Optimizer) or variables.is_plain:
+    if not isinstance(optimizer, Optimizer):
         return optimizer
     rule = optimizer.rule
+    if variables.is_plain:
+        return rule
     rates = rule.learning_rate
     if not np.isscalar(rates):
         rates = variables.pack(spread("learning_rate", rates, x0))
     bounds = _packed_bounds(rule.bounds, x0, variables)
-    return Optimizer.of(dataclasses.replace(rule, learning_rate=rates, bounds=bounds))
+    return dataclasses.replace(rule, learning_rate=rates, bounds=bounds)
 
 
 def _limits(max_steps: Any, gtol: Any, history: bool) -> Limits:
@@ -209,6 +212,7 @@ def _check_state(state: Any, x0: PyTree) -> None:
         raise TypeError(
             f"`state` must be the `state` of an earlier result, but got a {type(state).__name__}."
         )
+    check_not_narrowed(state)
     expected, got = (jax.tree.map(np.shape, tree) for tree in (state.current, x0))
     if jax.tree.flatten(expected) != jax.tree.flatten(got):
         raise ValueError(

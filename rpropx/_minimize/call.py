@@ -11,6 +11,7 @@ from jax import Array
 
 from rpropx._core.bounds import Bounds
 from rpropx._core.leaves import PyTree, dtype_of
+from rpropx._core.rule import Rule
 from rpropx._minimize.frozen import Frozen
 from rpropx._minimize.variables import Variables
 
@@ -24,7 +25,8 @@ class Call(NamedTuple):
     variables: Variables
     bounds: Bounds | None = None
     frozen: Frozen | None = None
-    optimizer: optax.GradientTransformation | None = None
+    # One of rpropx's, outside any wrapper, is given as its rule, so that its settings are traced.
+    optimizer: Rule | optax.GradientTransformation | None = None
     validate: Callable[[PyTree], Any] | None = None
 
     def loss(self, params: PyTree) -> tuple[Array, PyTree]:

@@ -1,6 +1,5 @@
 """Running the compiled loop in stretches, so that Ctrl-C, a bar and a callback get their turn."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 from typing import Any
@@ -81,7 +80,7 @@ def from_python(
 
 
 def _with_status(result: Result, status: Status) -> Result:
-    return dataclasses.replace(result, status=jnp.int32(int(status)))
+    return result._replace(status=jnp.int32(int(status)))
 
 
 def _fetched(count: Array) -> int:

@@ -84,7 +84,9 @@ class Hessian(NamedTuple):
         )
 
     def _iterative_solver(self) -> Callable[[Array], Array]:
-        probes = jax.random.normal(jax.random.key(0), (_SCALING_PROBES, self.x.size), self.x.dtype)
+        # A TPU cannot draw float64 numbers.
+        shape = _SCALING_PROBES, self.x.size
+        probes = jax.random.normal(jax.random.key(0), shape, jnp.float32).astype(self.x.dtype)
         responses = lax.stop_gradient(lax.map(self.times, probes))
         scale = _inverse_root(jnp.sqrt((responses**2).mean(axis=0)))
 

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rpropx._core.branches import in_any_run, when_in_loop
+from rpropx._core.branches import in_any_run, when_in_loop, when_in_loop_on_cpu
 from rpropx._core.leaves import PyTree
+from rpropx._core.sharding import compiler_sharded
 from rpropx._minimize import bookkeeping, checking, history, validation
 from rpropx._minimize.objective import Point
 from rpropx._minimize.problem import Problem, line_search_evaluations, strongly_typed
@@ -49,13 +50,23 @@ def _one_round(problem: Problem, limits: Limits, run: Run) -> Run:
     point = strongly_typed(problem.objective.evaluate(run.pending))
     ran = run.is_running
     run = run._replace(evaluations=jnp.where(ran, run.evaluations + 1, run.evaluations))
-    run = bookkeeping.after_step(run, point, limits)
-    run = checking.advance(problem, run, point, limits)
+
+    def learned(run: Run, point: Point, bounds: PyTree, limits: Limits) -> Run:
+        posed = problem._replace(objective=problem.objective._replace(bounds=bounds))
+        return checking.advance(posed, bookkeeping.after_step(run, point, limits), point, limits)
+
+    # The user's functions stay outside, because they may name the axes of an explicit mesh.
+    run = compiler_sharded(learned, run)(run, point, problem.objective.bounds, limits)
     if run.validation is not None:
         run = validation.after_round(problem, run, point, limits, ran=ran)
     if run.history is not None:
-        run = run._replace(history=history.record(run.history, run.steps, run.row()))
+        run = run._replace(history=compiler_sharded(_with_row, run.history)(run))
     return run
+
+
+def _with_row(run: Run) -> history.History:
+    assert run.history is not None
+    return history.record(run.history, run.steps, run.row())
 
 
 def _with_step(problem: Problem, run: Run) -> Run:
@@ -75,5 +86,7 @@ def _with_step(problem: Problem, run: Run) -> Run:
         )
 
     before = _Stepping._make(getattr(run, name) for name in _Stepping._fields)
-    after = when_in_loop(step, run.is_in(Phase.STEP), before, run.current)
+    # Another optimizer may evaluate the loss, which costs too much to do in vain.
+    branch = when_in_loop_on_cpu if problem.is_bare else when_in_loop
+    after = branch(step, run.is_in(Phase.STEP), before, run.current)
     return run._replace(**after._asdict())

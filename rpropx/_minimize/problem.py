@@ -11,6 +11,8 @@ from jax import Array
 
 from rpropx._core.leaves import PyTree
 from rpropx._core.optimizer import Optimizer
+from rpropx._core.rule import Rule
+from rpropx._inspect import find_states, nodes_of
 from rpropx._minimize import region
 from rpropx._minimize.call import Call
 from rpropx._minimize.objective import Objective, Point, layout_of
@@ -34,7 +36,9 @@ class Problem(NamedTuple):
 
     @classmethod
     def of(cls, call: Call, value_and_grad: Callable[[PyTree], Any], params: PyTree) -> "Problem":
-        optimizer = call.optimizer
+        optimizer = (
+            Optimizer.of(call.optimizer) if isinstance(call.optimizer, Rule) else call.optimizer
+        )
         bounds = region.resolve(call.bounds, optimizer, _finite(params))
         bounds = region.with_frozen(bounds, call.frozen, params)
         if isinstance(optimizer, Optimizer):
@@ -62,7 +66,12 @@ class Problem(NamedTuple):
             return value
 
         updates, opt_state = optax.with_extra_args_support(self.optimizer).update(
-            grad, opt_state, params, value=point.value, grad=grad, value_fn=value_fn
+            grad,
+            opt_state if self.is_bare else _showing_failures(opt_state),
+            params,
+            value=point.value,
+            grad=_for_line_search(grad, opt_state),
+            value_fn=value_fn,
         )
         return restored(
             optax.apply_updates(params, optax.tree.cast_like(updates, params))
@@ -83,6 +92,30 @@ class Problem(NamedTuple):
         # An optimizer that never sees the loss learns of its failure through the gradient.
         parts = [jnp.where(point.value < jnp.inf, part, jnp.nan) for part in parts]
         return optax.tree.cast_like(layout.join(parts, others=grad), grad)
+
+
+def _for_line_search(grad: PyTree, opt_state: Any) -> PyTree:
+    """Optax's zoom search expects a conjugated gradient. Its backtracking one conjugates itself."""
+    conjugates = nodes_of(optax.ScaleByBacktrackingLinesearchState, opt_state)
+    return optax.tree.conj(grad) if conjugates else grad
+
+
+def _showing_failures(opt_state: Any) -> Any:
+    """`opt_state`, in which no `optax.apply_if_finite` keeps a NaN from one of rpropx's optimizers.
+
+    It would skip the update in the hope of a better batch, but here the same point fails again.
+    """
+
+    def is_guard(node: Any) -> bool:
+        return isinstance(node, optax.ApplyIfFiniteState)
+
+    def given_up(node: Any) -> Any:
+        if not (is_guard(node) and find_states(node)):
+            return node
+        most = jnp.iinfo(node.notfinite_count.dtype).max
+        return node._replace(notfinite_count=jnp.full_like(node.notfinite_count, most))
+
+    return jax.tree.map(given_up, opt_state, is_leaf=is_guard)
 
 
 def line_search_evaluations(opt_state: Any) -> list[Array]:

@@ -1,11 +1,14 @@
 """The progress bar of `minimize`, updated from Python or from inside a compiled program."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+
+from rpropx._core.varying import manual_axes
 
 
 def bar_class() -> Any:
@@ -27,8 +30,9 @@ class Bar:
         self._bar = tqdm(total=int(max_steps), unit="step")
 
     def show(self, steps: Any, value: Any) -> None:
-        self._bar.set_postfix(loss=float(value), refresh=False)
-        self._bar.update(int(steps) - self._bar.n)
+        if int(steps) >= self._bar.n:  # A report may arrive late.
+            self._bar.set_postfix(loss=float(value), refresh=False)
+            self._bar.update(int(steps) - self._bar.n)
 
     def close(self) -> None:
         """Leave a full bar, also after a run that needed fewer steps than it was allowed."""
@@ -36,25 +40,34 @@ class Bar:
         self._bar.close()
 
 
-def traced_reporter(tqdm: Any, max_steps: Any) -> Callable[..., None]:
-    """A function `report(steps, value, is_last=)` that works under `jit` and `vmap`.
+def traced_reporter(tqdm: Any, max_steps: Any, reports: int) -> Callable[..., None]:
+    """A function `report(steps, value)` that works under `jit`, `vmap` and `shard_map`.
 
-    The compiled program may run many times, so each run opens a bar with its first report.
+    The compiled program may run many times, and each run makes so many `reports`. JAX does not keep
+    their order on several devices, so they are counted: the first opens a bar, the last closes it.
     """
-    bar: Bar | None = None
+    bar: Any = None
+    received, lock = 0, threading.Lock()
 
-    def on_host(max_steps: Any, steps: Any, value: Any, is_last: Any) -> None:
-        nonlocal bar
-        if bar is None:
-            bar = Bar(tqdm, max_steps)
-        bar.show(steps, value)
-        if is_last:
-            bar.close()
-            bar = None
+    def on_host(max_steps: Any, steps: Any, value: Any, device: Any) -> None:
+        nonlocal bar, received
+        if device != 0:
+            return
+        with lock:
+            if received == 0:
+                bar = Bar(tqdm, max_steps)
+            bar.show(steps, value)
+            received = (received + 1) % reports
+            if received == 0:
+                bar.close()
 
-    def report(steps: Array, value: Array, *, is_last: Array) -> None:
+    def report(steps: Array, value: Array) -> None:
         steps, value = _summary(steps, value)
-        jax.debug.callback(on_host, max_steps, steps, value, is_last, ordered=True)
+        device: Any = 0
+        if axes := manual_axes():  # Each device of a `shard_map` calls back.
+            steps, value = lax.pmax(steps, axes), lax.pmin(jnp.fmin(value, jnp.inf), axes)
+            device = lax.axis_index(axes)
+        jax.debug.callback(on_host, max_steps, steps, value, device)
 
     return report
 

@@ -1,6 +1,5 @@
 """What `minimize` returns."""
 
-import dataclasses
 import enum
 from typing import Any, NamedTuple
 
@@ -133,9 +132,7 @@ def fresh_state(opt_state: Any, params: PyTree) -> RunState:
     )
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Result:
+class Result(NamedTuple):
     """The outcome of `minimize`, as a pytree.
 
     Attributes:

@@ -2,8 +2,9 @@
 
 import optax
 
+from rpropx._classic.elementwise import RpropState
 from rpropx._core.leaves import PyTree
-from rpropx._upgrade import misfit, runs, versions
+from rpropx._upgrade import classic, misfit, runs, versions
 from rpropx._upgrade.fit import fit_node
 from rpropx._upgrade.migrations import current_version
 
@@ -58,4 +59,6 @@ def _upgraded(saved: PyTree, like: PyTree) -> PyTree:
         version = versions.saved_version(saved, like)
         if version < current_version(type(like)):
             return versions.migrated(saved, like, version, _upgraded)
+    if isinstance(like, RpropState):
+        saved = classic.marked(saved, like)
     return fit_node(saved, like, _upgraded)

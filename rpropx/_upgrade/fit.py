@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import jax
 
-from rpropx._core.leaves import PyTree
+from rpropx._core.leaves import PyTree, children
 from rpropx._upgrade import misfit
 from rpropx._upgrade.arrays import fit_array
-from rpropx._upgrade.nodes import children, contents, is_array, is_leaf, unboxed
+from rpropx._upgrade.nodes import contents, is_array, is_leaf, unboxed
 
 Fit = Callable[[PyTree, PyTree], PyTree]
 

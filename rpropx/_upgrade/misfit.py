@@ -8,6 +8,7 @@ import numpy as np
 
 from rpropx._accelerated.state import AcceleratedState
 from rpropx._classic.elementwise import RpropState
+from rpropx._classic.full_backtracking import FullBacktrackingState
 from rpropx._core.leaves import PyTree
 from rpropx._inspect import STATES
 from rpropx._minibatch.state import MinibatchState
@@ -26,6 +27,11 @@ _OTHER_MODEL = (
     "It was saved with another `memory` or `dense`. Pass the same settings to `accelerated_rprop`."
 )
 
+_NARROWED = (
+    "It was saved with `jax_enable_x64`, and has been narrowed or cast since. Turn that on before "
+    "you read the file."
+)
+
 # Fields are compared in order, so the parameters are known to fit by the time that one of these
 # does not. What is left to blame is the setting that shapes the field.
 _SETTINGS: dict[tuple[type, str], str] = {
@@ -33,6 +39,8 @@ _SETTINGS: dict[tuple[type, str], str] = {
         "Only one of the two optimizers has `bounds`. Give this one bounds if the saved one had "
         "them, and none otherwise."
     ),
+    (RpropState, "due_shrink"): _NARROWED,
+    (FullBacktrackingState, "width"): _NARROWED,
     (MinibatchState, "remainders"): (
         "The parameters had another dtype: only one side has them in half precision. Call `init` "
         "on parameters of the saved dtype."

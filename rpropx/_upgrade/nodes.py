@@ -4,11 +4,9 @@ Orbax turns a NamedTuple into a dict and a tuple into a list, msgpack turns both
 string keys, and each has its own way to write an empty node. The names survive all of that.
 """
 
-from typing import Any
-
 import jax
 
-from rpropx._core.leaves import PyTree
+from rpropx._core.leaves import PyTree, children
 
 
 def is_leaf(node: PyTree) -> bool:
@@ -18,12 +16,6 @@ def is_leaf(node: PyTree) -> bool:
 def is_array(node: PyTree) -> bool:
     """Whether `node` is a number, an array, or the shape and dtype of one."""
     return is_leaf(node) and (hasattr(node, "dtype") or isinstance(node, int | float | complex))
-
-
-def children(node: PyTree) -> tuple[dict[str, PyTree], Any]:
-    """The children of a container by name, and the treedef that joins them again."""
-    keyed, treedef = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
-    return {jax.tree_util.keystr(path, simple=True): child for path, child in keyed}, treedef
 
 
 def contents(node: PyTree) -> dict[str, PyTree]:

@@ -12,12 +12,12 @@ import numpy as np
 import optax
 
 from rpropx._classic.elementwise import RpropState
-from rpropx._core.leaves import PyTree, dtype_of
+from rpropx._core.leaves import PyTree, children, dtype_of
 from rpropx._minimize.result import RunState, Validated, fresh_state
 from rpropx._upgrade import misfit
 from rpropx._upgrade.arrays import placed
 from rpropx._upgrade.fit import Fit
-from rpropx._upgrade.nodes import children, contents, is_array, is_leaf, unboxed
+from rpropx._upgrade.nodes import contents, is_array, is_leaf, unboxed
 
 
 def is_run(node: PyTree) -> bool:

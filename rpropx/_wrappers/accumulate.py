@@ -1,16 +1,21 @@
 """Exact full-batch steps on data that does not fit in memory at once."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from rpropx._core import checks
+from rpropx._core.branches import when
 from rpropx._core.leaves import PyTree, is_none, trainable_zeros
 from rpropx._core.precision import cast, widen
+from rpropx._core.settings import check_not_narrowed
+from rpropx._core.sharding import on_mesh_of
+from rpropx._core.varying import varying_like
 
 
 class AccumulateState(NamedTuple):
@@ -43,7 +48,7 @@ def accumulate(
     `weight=`. The weight is required, so that a shorter last chunk cannot count too much unnoticed.
 
     Args:
-        optimizer: Any Optax transformation that needs no `value_fn`.
+        optimizer: Any Optax transformation but a line search, which would need the whole loss.
         num_chunks: The number of chunks in one pass over the data.
 
     Examples:
@@ -61,33 +66,36 @@ def accumulate(
     inner = optax.with_extra_args_support(optimizer)
 
     def init(params: PyTree) -> AccumulateState:
-        return AccumulateState(
+        zero = varying_like(params, jnp.zeros((), float))
+        state = AccumulateState(
             inner_state=inner.init(params),
             mean_grads=jax.tree.map(widen, trainable_zeros(params)),
-            mean_value=jnp.zeros((), float),
-            total_weight=jnp.zeros((), float),
+            mean_value=zero,
+            total_weight=jnp.zeros_like(zero),
             chunk=jnp.zeros((), jnp.int32),
         )
+        return on_mesh_of(params, state)
 
     @jax.jit
     def compiled_update(
-        grads: PyTree, state: AccumulateState, params: PyTree, value: Any, weight: Any, extra: Any
+        grads: PyTree, state: AccumulateState, value: Any, weight: Any, others: Any
     ) -> tuple[PyTree, AccumulateState]:
+        params, extra = _opened(others)
         state = _add_chunk(state, grads=grads, value=value, weight=weight)
 
         def finish_pass() -> tuple[PyTree, AccumulateState]:
             mean_grads = jax.tree.map(_like_gradient, state.mean_grads, grads, is_leaf=is_none)
-            loss = {} if value is None else {"value": state.mean_value}
+            of_pass = {} if value is None else {"value": state.mean_value}
+            if "grad" in extra:
+                of_pass["grad"] = mean_grads
             updates, inner_state = inner.update(
-                mean_grads, state.inner_state, params, **loss, **extra
+                mean_grads, state.inner_state, params, **extra | of_pass
             )
             return updates, _new_pass(state, inner_state)
 
-        def wait() -> tuple[PyTree, AccumulateState]:
-            updates, _ = jax.eval_shape(finish_pass)
-            return optax.tree.zeros_like(updates), state
-
-        return lax.cond(state.chunk == num_chunks, finish_pass, wait)
+        finished = jax.eval_shape(finish_pass)
+        waiting = jax.tree.map(varying_like, finished, (optax.tree.zeros_like(finished[0]), state))
+        return when(state.chunk == num_chunks, lambda _: finish_pass(), waiting)
 
     def update(
         updates: PyTree,
@@ -103,9 +111,43 @@ def accumulate(
             raise ValueError(f"`accumulate` needs each chunk's `weight`, but got none. {fix}")
         weight = checks.non_negative("weight", weight, fix=fix)
         value = value if value is None else checks.loss_value("accumulate", value)
-        return compiled_update(updates, state, params, value, weight, extra)
+        if "value_fn" in extra:
+            extra["value_fn"] = _no_value_fn
+        check_not_narrowed(state)
+        return compiled_update(updates, state, value, weight, _for_jit((params, extra)))
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A leaf that `jit` cannot trace, such as an activation function in an Equinox model."""
+
+    leaf: Any
+
+
+def _for_jit(tree: PyTree) -> PyTree:
+    def is_traced(leaf: Any) -> bool:
+        return hasattr(leaf, "dtype") or type(leaf) in (int, float, complex)
+
+    return jax.tree.map(lambda leaf: leaf if is_traced(leaf) else _Static(leaf), tree)
+
+
+def _opened(tree: PyTree) -> PyTree:
+    """The inverse of `_for_jit`."""
+    return jax.tree.map(
+        lambda node: node.leaf if isinstance(node, _Static) else node,
+        tree,
+        is_leaf=lambda node: isinstance(node, _Static),
+    )
+
+
+def _no_value_fn(*_: Any, **__: Any) -> Any:
+    raise ValueError(
+        "The optimizer inside `accumulate` called `value_fn`, which may see only the last chunk. "
+        "For a line search, make one loss of all the data with `rpropx.chunked`."
+    )
 
 
 def _add_chunk(

@@ -14,6 +14,7 @@ from rpropx._classic.adpbp.step import Verdict, last_step, step, step_as_taken
 from rpropx._classic.evidence import Suspicion, only_if, slope
 from rpropx._classic.held import is_held, without_held_growth
 from rpropx._core.doubt import is_doubted, no_doubt
+from rpropx._core.flags import flag
 from rpropx._core.leaves import Layout
 from rpropx._core.loss import no_value_yet, read_value
 from rpropx._core.precision import cast
@@ -46,8 +47,8 @@ class _AdpBP(Rule):
             origins=layout.join(map(jnp.zeros_like, sizes)),
             prev_value=no_value_yet(),
             lowest_value=no_value_yet(),
-            undid=jnp.zeros((), bool),
-            started=jnp.zeros((), bool),
+            undid_flag=flag(False),
+            started_flag=flag(False),
             streak=jnp.zeros((), jnp.int32),
             doubt=no_doubt(),
             unchecked_calls=jnp.zeros((), jnp.int32),
@@ -84,7 +85,7 @@ class _AdpBP(Rule):
         outcomes = [step_part(part, memory, flags) for part, memory in zip(parts, memories)]
         state = with_memories(layout, state, [outcome.memory for outcome in outcomes])
         return [outcome.move for outcome in outcomes], state._replace(
-            undid=verdict.rejected | verdict.loss_failed, started=jnp.ones_like(state.started)
+            undid_flag=flag(verdict.rejected | verdict.loss_failed), started_flag=flag(True)
         )
 
 

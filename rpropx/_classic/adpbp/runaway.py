@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._classic.adpbp.state import Memory, with_rates
-from rpropx._core.branches import when
+from rpropx._core.branches import when_on_cpu
 from rpropx._core.leaves import PyTree
 from rpropx._core.precision import cast
 from rpropx._core.rule import Part
@@ -34,7 +34,7 @@ def without_runaways(
             for part, rate in zip(parts, rates)
         ]
 
-    return with_rates(memories, when(is_due, cut_back, [memory.rate for memory in memories]))
+    return with_rates(memories, when_on_cpu(is_due, cut_back, [memory.rate for memory in memories]))
 
 
 @jax.jit

@@ -18,8 +18,8 @@ class AdpBPState(NamedTuple):
             subtracting it again would lose the parameter to rounding.
         prev_value: The last loss in `adpbp90a`, the last accepted loss in `adpbp90b`.
         lowest_value: The lowest loss so far. Only `adpbp90a` updates it.
-        undid: Whether the last update took the step before it back.
-        started: Whether `origins` holds a point yet.
+        undid_flag: Whether the last update took the step before it back. `undid` is a boolean.
+        started_flag: Whether `origins` holds a point yet.
         streak: The contradictions that `adpbp90b` has put down to hills since the loss last fell.
         doubt: The evidence that `value` is not the loss of the gradient.
         unchecked_calls: The calls that no look for held parameters has covered yet.
@@ -32,12 +32,20 @@ class AdpBPState(NamedTuple):
     origins: PyTree
     prev_value: Array
     lowest_value: Array
-    undid: Array
-    started: Array
+    undid_flag: Array
+    started_flag: Array
     streak: Array
     doubt: Array
     unchecked_calls: Array
     version: Array
+
+    @property
+    def undid(self) -> Array:
+        return self.undid_flag != 0
+
+    @property
+    def started(self) -> Array:
+        return self.started_flag != 0
 
 
 class Memory(NamedTuple):
