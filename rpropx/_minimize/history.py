@@ -46,14 +46,14 @@ def _sample(tree: PyTree) -> Array:
     parts = Layout(tree).parts
     ends = np.cumsum([0] + [part.size for part in parts])
     picks = np.linspace(0, ends[-1] - 1, min(ends[-1], SAMPLE_SIZE)).round().astype(int)
-    columns = [jnp.zeros(0)]
+    columns = []
     for part, start, end in zip(parts, ends, ends[1:]):
         mine = picks[(picks >= start) & (picks < end)] - start
         if mine.size:
             whole = jnp.atleast_1d(part)
             index = np.unravel_index(mine, whole.shape)
             columns.append(whole.at[index].get(out_sharding=replicated(whole)).astype(float))
-    return jnp.concatenate(columns)
+    return jnp.concatenate(columns) if columns else jnp.zeros(0)
 
 
 def row_of(point: Point, opt_state: Any, *, validation: Array | None) -> History:

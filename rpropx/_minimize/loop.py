@@ -46,22 +46,21 @@ def advance(problem: Problem, run: Run, limits: Limits, pause: Pause) -> Run:
 
 
 def _one_round(problem: Problem, limits: Limits, run: Run) -> Run:
-    run = _with_step(problem, run)
+    # The user's functions keep an explicit mesh, because they may name its axes.
+    run = problem.compiler_sharded(_with_step, run) if problem.is_bare else _with_step(problem, run)
     point = strongly_typed(problem.objective.evaluate(run.pending))
     ran = run.is_running
-    run = run._replace(evaluations=jnp.where(ran, run.evaluations + 1, run.evaluations))
-
-    def learned(run: Run, point: Point, bounds: PyTree, limits: Limits) -> Run:
-        posed = problem._replace(objective=problem.objective._replace(bounds=bounds))
-        return checking.advance(posed, bookkeeping.after_step(run, point, limits), point, limits)
-
-    # The user's functions stay outside, because they may name the axes of an explicit mesh.
-    run = compiler_sharded(learned, run)(run, point, problem.objective.bounds, limits)
+    run = problem.compiler_sharded(_with_point, run, point, limits)
     if run.validation is not None:
         run = validation.after_round(problem, run, point, limits, ran=ran)
     if run.history is not None:
         run = run._replace(history=compiler_sharded(_with_row, run.history)(run))
     return run
+
+
+def _with_point(problem: Problem, run: Run, point: Point, limits: Limits) -> Run:
+    run = run._replace(evaluations=jnp.where(run.is_running, run.evaluations + 1, run.evaluations))
+    return checking.advance(problem, bookkeeping.after_step(run, point, limits), point, limits)
 
 
 def _with_row(run: Run) -> history.History:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,13 @@ from jax import Array
 from rpropx._core.leaves import PyTree
 from rpropx._core.optimizer import Optimizer
 from rpropx._core.rule import Rule
+from rpropx._core.sharding import compiler_sharded
 from rpropx._inspect import find_states, nodes_of
 from rpropx._minimize import region
 from rpropx._minimize.call import Call
 from rpropx._minimize.objective import Objective, Point, layout_of
+
+Tree = TypeVar("Tree")
 
 
 class Problem(NamedTuple):
@@ -76,6 +79,18 @@ class Problem(NamedTuple):
         return restored(
             optax.apply_updates(params, optax.tree.cast_like(updates, params))
         ), opt_state
+
+    def compiler_sharded(self, change: Callable[..., Tree], tree: Tree, *inputs: Any) -> Tree:
+        """`change(self, tree, *inputs)`, as on an automatic mesh. It may not evaluate the loss."""
+
+        # An array changes its mesh only as an argument.
+        def with_settings(bounds: Any, rule: Rule | None, *arguments: Any) -> Tree:
+            optimizer = self.optimizer if rule is None else Optimizer.of(rule)
+            objective = self.objective._replace(bounds=bounds)
+            return change(self._replace(objective=objective, optimizer=optimizer), *arguments)
+
+        rule = self.optimizer.rule if self.is_bare else None
+        return compiler_sharded(with_settings, tree)(self.objective.bounds, rule, tree, *inputs)
 
     def _gradient(self, point: Point) -> PyTree:
         """What the optimizer is told: the projected gradient, unless it knows the box itself."""
