@@ -110,7 +110,7 @@ def test_equinox(make, filtered):
 
 @each(HOSTED, quick=["irprop_plus"])
 def test_optimistix(make):
-    solver = optimistix.OptaxMinimiser(make(), rtol=0, atol=0)
+    solver = optimistix.OptaxMinimiser(make(), rtol=1e-6, atol=1e-6)
     solution = optimistix.minimise(
         lambda p, _: bowl(p), solver, start(), max_steps=STEPS, throw=False
     )
@@ -127,6 +127,32 @@ def test_numpyro(make):
     svi = numpyro.infer.SVI(model, guide, make(), numpyro.infer.Trace_ELBO())
     result = svi.run(jax.random.key(0), STEPS, progress_bar=False)
     np.testing.assert_allclose(result.params["mean_auto_loc"], 1.5, atol=0.02)
+
+
+@slow
+def test_flax_nnx_state_as_the_bounds_of_a_model_in_minimize():
+    from flax import nnx
+
+    model = nnx.Linear(3, 1, rngs=nnx.Rngs(0))
+    upper = jax.tree.map(lambda _: 0.25, nnx.state(model))
+    options = dict(optimizer=rpropx.irprop_plus(), bounds=(None, upper))
+    result = rpropx.minimize(lambda model: error(model(X)), model, **options)
+    assert result.params.kernel[0, 0] == 0.25
+
+
+@each(["adam", "irprop_plus"], quick=())
+def test_numpyro_reports_the_nan_that_its_stable_update_keeps_from_the_optimizer(make):
+    def model():
+        x = numpyro.param("x", 1.0)
+        numpyro.factor("barrier", jnp.log(x) - 10 * x)
+
+    def losses(**options):
+        svi = numpyro.infer.SVI(model, lambda: None, make(2.0), numpyro.infer.Trace_ELBO())
+        return svi.run(jax.random.key(0), 100, progress_bar=False, **options).losses
+
+    assert np.isnan(losses(stable_update=True)[1:]).all()
+    if make.needs_value:
+        np.testing.assert_allclose(losses()[-1], 1 + np.log(10), rtol=1e-4)
 
 
 @slow

@@ -137,9 +137,10 @@ def _aligned(setting: PyTree, params: PyTree) -> PyTree:
     if params is None or jax.tree_util.all_leaves([params]):
         return setting
     own, treedef = children(params)
-    if own.keys() != given.keys():
+    needed = {name for name, child in own.items() if jax.tree.leaves(child)}
+    if not needed <= given.keys() <= own.keys():
         return setting
-    return treedef.unflatten(_aligned(given[name], child) for name, child in own.items())
+    return treedef.unflatten(_aligned(given.get(name), child) for name, child in own.items())
 
 
 def _with_rank_of(leaf: Any, value: Any) -> Any:
