@@ -34,8 +34,8 @@ def _close_figures():
 
 def test_losses():
     ax = plt.subplots()[1]
-    assert plot.losses({"a": run(), "b": run(2.0)}, ax=ax) is ax
-    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["a", "b"]
+    assert plot.losses({"a": run(), ("b", 2): run(2.0)}, ax=ax) is ax
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["a", "('b', 2)"]
     np.testing.assert_array_equal(ax.lines[0].get_ydata(), [4, 4, 4, 1])
     assert ax.get_yscale() == "log"
     assert plot.losses([run()], baseline=2).get_yscale() == "linear"
