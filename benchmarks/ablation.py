@@ -28,10 +28,9 @@ from rpropx._core.optimizer import _compiled_update
 
 VARIANTS = {
     "as shipped": {},
-    "no learned basis": {(model, "_FIRST_REFRESH"): 1e9},
+    "no learned basis": {(model, "FIRST_REFRESH"): 1e9},
     "no sign rule": {(preconditioner, "_ETA_MINUS"): 1, (preconditioner, "_ETA_PLUS"): 1},
     "no division by the RMS gradient": {(preconditioner, "_SQUARE_DECAY"): 1},
-    "no fade-in of that division": {(preconditioner, "_SQUARE_PRIOR"): 0},
     "a loose radius, 100 times the last step": {
         (trial, "_GROWTH"): 100,
         (trial, "_QUADRATIC_GROWTH"): 100,

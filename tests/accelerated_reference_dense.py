@@ -18,6 +18,7 @@ SMALL_DERIVATIVE, MOST_SMALL_DERIVATIVES = 0.003, 0.6
 CURVED, UNSEEN_CHANGE, PATIENCE, COORDINATES_PER_STEP, ESCAPE_SHARE = 0.75, 0.002, 10, 8, 0.01
 # The update of H.
 WILD, STRETCH, LEAST_EFFECT, LEAST_SHARE, HEADROOM = 25.0, 9.0, 4e-3, 0.03, 50.0
+SHORTENED = 0.7
 SELF_SCALING, EARLY_SHRINKING, FLATNESS_LIMITS = 0.85, 0.35, (0.1, 30.0)
 MOST_INFLATION, FEW_COORDINATES, LEAST_INFLATION, INFLATION_PER_SWEEP = 0.02, 20, 0.004, 3.0
 SHARE_DECAY, LOG_SHARE_LIMITS, SHARE_SLACK = 0.6, (-10.0, 1.0), 15.0
@@ -97,6 +98,10 @@ class Dense:
         curved = usable and curvature > 0 and (trial.accepted or curvature <= WILD * descent)
         slope_left = trial.slope / trial.old_slope if descent > 0 else 0.0
 
+        planned_descent = -trial.old_grad @ np.where(trial.free, self.H @ self.pull, 0)
+        if usable and 0 < descent < SHORTENED * planned_descent:
+            self.seen.add("made only in part")
+            self.pull = self.pull * descent / planned_descent
         if curved:
             self.learn_curvature(trial)
         elif usable and trial.accepted:

@@ -9,7 +9,7 @@ from accelerated_reference_dense import EPS, bfgs, largest
 
 MEMORY, WILD, MOST_ROUNDING = 5, 1e6, 0.01
 ETA_MINUS, ETA_PLUS = 0.8, 1.25
-SQUARE_DECAY, SQUARE_PRIOR, DAMPING = 0.8, 0.1, 1e-5
+SQUARE_DECAY, DAMPING = 0.8, 1e-5
 FIRST_REFRESH, WAIT_SHARE, LONGEST_WAIT = 4, 0.25, 10
 COVARIANCE_DECAY, RIDGE, LEAST_RIDGE = 0.4, 3e-3, 1e-5
 QUIET, UNEVEN_DEVIATION, UNEVEN_OUTLIER, FEW, SEPARABLE = 2.0, 1.25, 1e3, 8, EPS**-0.75
@@ -22,7 +22,7 @@ class Limited:
         self.basis, self.covariance = np.eye(units.size), np.zeros((units.size, units.size))
         # Along each direction: Rprop's step size, the mean square of the gradient over its largest
         # entry, and the accepted gradient.
-        self.sizes, self.squares = np.ones_like(units), np.full_like(units, SQUARE_PRIOR)
+        self.sizes, self.squares = np.ones_like(units), np.zeros_like(units)
         self.turned_grad = np.zeros_like(units)
         self.pairs = []  # It holds (s, y), from the oldest on.
         self.unpaired = []  # It holds the last y if that found no upward curvature.

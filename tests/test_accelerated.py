@@ -8,6 +8,7 @@ from support import ACCELERATED, each, rosenbrock, slow, stepper, train
 
 import rpropx
 from rpropx._accelerated.limited.secant import Memory
+from rpropx._accelerated.limited.storage import is_in_use
 from rpropx._core.basis import Basis
 from rpropx._core.branches import when, when_in_place
 
@@ -37,7 +38,8 @@ def test_basis_stays_orthogonal_and_finds_the_leading_direction(rank, axis, sign
 def test_memory_equals_dense_bfgs_after_the_ring_wraps(x64):
     rng = np.random.default_rng(0)
     hessian, initial = np.diag(rng.uniform(1, 9, 6)), rng.uniform(0.1, 1, 6)
-    memory, pairs = Memory.empty([jnp.zeros(6)], 3), []
+    ring, pairs = [[jnp.zeros(6)]] * 3, []
+    memory = Memory(ring, ring, jnp.zeros((3, 3)), log_weights=jnp.zeros(3), slot=jnp.int32(0))
     for sign in (1, 1, 1, 1, -1, 1):
         s, unit = rng.standard_normal(6), rng.uniform(0.5, 2)
         y = sign * hessian @ s
@@ -141,8 +143,8 @@ def state_shapes(size, dtype="float32", **settings):
 )
 def test_settings_and_size_choose_the_models(size, settings, pairs, is_dense):
     state = state_shapes(size, **settings)
-    assert (state.limited and len(state.limited.memory.inverse)) == pairs
-    assert (state.dense and state.dense.factor.shape) == ((size, size) if is_dense else None)
+    assert (len(state.limited.memory.steps) if is_in_use(state.limited) else None) == pairs
+    assert state.dense.factor.shape == ((size, size) if is_dense else ())
 
 
 def test_the_largest_default_matrix_is_under_100_mb(x64):
@@ -280,3 +282,26 @@ def test_a_branch_in_place_has_the_values_and_derivatives_of_a_branch():
     np.testing.assert_array_equal(
         jax.vmap(scaled, (0, None, None))(np.array([True, False]), 2.0, 3.0), values
     )
+
+
+@slow
+def test_stacking_parts_of_one_shape_changes_no_step(x64):
+    rng = np.random.default_rng(0)
+    start, centres, weights = rng.uniform(0.1, 2, (3, 4, 40, 3))
+    weights[0] **= 12  # Such uneven scales make the model balance each part's units.
+
+    def joined(parts):
+        return jnp.stack([part.reshape(40, 3) for part in parts])
+
+    def loss(parts):
+        errors = weights * (joined(parts) - centres)
+        return (errors**2 / weights).sum() + (errors.sum((1, 2)) ** 2).sum()
+
+    def run(parts):
+        optimizer = rpropx.accelerated_rprop(dense=False, memory=2, bounds=(0.2, None))
+        parts, state, _ = jax.jit(lambda parts: train(optimizer, loss, parts, 9))(parts)
+        assert state.limited.is_uneven
+        return joined(parts)
+
+    # An axis of length 1 changes nothing, but keeps its part out of the stack.
+    np.testing.assert_allclose(run(list(start)), run([*start[:3], start[3][..., None]]), 1e-6)

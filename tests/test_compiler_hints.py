@@ -3,6 +3,7 @@
 Each test also compiles the update without the hint. If that half fails, XLA no longer needs it.
 """
 
+import functools
 import importlib
 import re
 
@@ -12,6 +13,7 @@ import pytest
 from support import slow
 
 import rpropx
+from rpropx._core import xla
 
 pytestmark = pytest.mark.usefixtures("cpu_devices")
 
@@ -75,3 +77,12 @@ def test_computed_once_keeps_the_losses_out_of_the_loops(name):
     """LLVM does not vectorize a loop that loads a float scalar, once threads split it unevenly."""
     assert loops_that_read_a_float_scalar(compile_update(name)) == 0
     assert loops_that_read_a_float_scalar(compile_without("computed_once", name)) > 0
+
+
+def test_a_splitter_keeps_the_arithmetic_out_of_its_pieces():
+    def copies(make_split):
+        split = jax.jit(lambda x: make_split([8] * 6)(jnp.abs(x) + 1))
+        return split.lower(jnp.ones(48)).compile().as_text().count(" abs(")
+
+    assert copies(xla.splitter) == 1
+    assert copies(lambda lengths: functools.partial(jax.lax.split, sizes=lengths)) == 6

@@ -89,7 +89,7 @@ def loss_of_shards(params, columns):
     return error(lax.psum(columns @ params["w"], "x") + params["b"], Y)
 
 
-@each([name for name in WITH_ADAM if "accelerated" not in name], quick=["irprop_plus"])
+@each(WITH_ADAM, quick=["irprop_plus"])
 def test_shard_map_with_sharded_parameters_and_optaxs_specs(make, cpu_devices):
     optimizer, params = make(0.3), row(STARTS, 0)
     state = optimizer.init(params)

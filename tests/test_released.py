@@ -5,6 +5,7 @@ released steps, and get checks of their own. Those of `accelerated_rprop` are at
 """
 
 import functools
+import itertools
 import re
 import shutil
 from pathlib import Path
@@ -21,6 +22,9 @@ from scipy.linalg import block_diag
 from support import slow
 
 import rpropx
+from rpropx._accelerated.blocks import Blocks
+from rpropx._accelerated.limited.preconditioner import first_bases
+from rpropx._core.leaves import Layout
 
 QUICK_COMPILE = True
 FOLDER = Path(__file__).parent / "data" / "0.1.0"
@@ -181,8 +185,8 @@ def test_large_trees_get_the_bases_that_their_checkpoints_have():
         (params, [[13, 16], [3, 3, 16, 16], [1, 8], [2], [16]]),
         (params[3:], [[8], [16]]),
     ]:
-        model = jax.eval_shape(rpropx.accelerated_rprop().init, tree).limited
-        assert [[b.vectors.shape[1] for b in p.bases] for p in model.preconditioners] == expected
+        bases = jax.eval_shape(functools.partial(first_bases, Blocks(tree)))
+        assert [[basis.vectors.shape[1] for basis in of_block] for of_block in bases] == expected
 
 
 @pytest.mark.parametrize("name", ["minimize-default", "minimize-bounded"])
@@ -280,18 +284,38 @@ def old_inverse_hessian(model):
     return matrix
 
 
+def in_blocks(state):
+    """The models of `state` that are in use, and its gradient."""
+    layout = Layout(state.origins)
+    blocks = Blocks(layout.parts)
+    return state.models.opened(layout, blocks), blocks.gather(layout.split(state.grads))
+
+
+def as_in_version_1(limited):
+    """The fields that it had, for a model without stacked blocks."""
+    preconditioner, memory = limited.preconditioner, limited.memory
+    rings = {
+        name: list(map(np.stack, zip(*getattr(memory, name)))) for name in ("steps", "differences")
+    }
+    return {
+        name: getattr(limited, name) for name in ("grad_unit", "log_gain", "length", "next_refresh")
+    } | {
+        "preconditioners": list(map(preconditioner._make, zip(*preconditioner))),
+        "memory": memory._replace(**rings),
+    }
+
+
 def assert_keeps_what_was_learned(saved, state):
     model = saved["model"]
     chex.assert_trees_all_equal(state.origins, saved["origins"])
     for field in ("accepted_value", "evaluations", "rejections"):
         assert getattr(state.record, field) == saved[field]
-    np.testing.assert_allclose(
-        flat(state.grads), model["grad_unit"] * joined(model["gradient"]), 1e-6
-    )
-    if state.limited is not None:
+    (limited, _), grads = in_blocks(state)
+    np.testing.assert_allclose(flat(grads), model["grad_unit"] * joined(model["gradient"]), 1e-6)
+    if limited is not None:
         old = model | {field: saved[field] for field in ("length", "next_refresh")}
         old = {field: leaves for field, leaves in old.items() if field != "gradient"}
-        new = named_leaves(state.limited._replace(units=None, is_uneven=None, steepest=None))
+        new = named_leaves(as_in_version_1(limited))
         chex.assert_trees_all_equal(new, named_leaves(old), strict=True)
         assert np.all(flat(state.limited.units) == 1) and not state.limited.is_uneven
         return
@@ -332,7 +356,9 @@ def test_the_old_inverse_hessian_gives_the_saved_trial(files):
 def test_the_migration_keeps_what_was_learned(name, settings, models, files):
     saved, optimizer = saved_state(name, files), rpropx.accelerated_rprop(**settings)
     state = rpropx.upgrade(saved, jax.eval_shape(optimizer.init, saved["origins"]))
-    assert {model for model in ("limited", "dense") if getattr(state, model)} == models
+    assert {
+        model for model in ("limited", "dense") if getattr(in_blocks(state)[0], model)
+    } == models
     assert_keeps_what_was_learned(saved, state)
 
 
@@ -369,7 +395,7 @@ def test_a_migrated_run_goes_on_ahead_of_a_fresh_one(name, files):
     minimum = fresh_values[-1]
     assert np.mean(values) - minimum < 0.9 * (np.mean(fresh_values) - minimum)
     np.testing.assert_allclose(values[-1], minimum, 1e-5)
-    if state.limited is not None:
+    if in_blocks(state)[0].limited is not None:
         assert migrated[STEPS - 1].limited.next_refresh > state.limited.next_refresh
 
 
@@ -391,9 +417,9 @@ def test_the_first_pair_leaves_out_what_the_bounds_held(files):
     params, state = opened(name, files["msgpack"][name])
     _, after = RUNS[name].step(params, state, 0, np.float32(SETBACKS["none"]))
     is_held = np.asarray(params["w"] == state.origins["w"])
-    _, differences, _ = after.limited.memory.differences
+    differences = after.limited.memory.differences[state.limited.memory.slot]
     assert is_held.any()
-    np.testing.assert_array_equal(differences[state.limited.memory.slot] == 0, is_held)
+    np.testing.assert_array_equal(differences["w"] == 0, is_held)
 
 
 @pytest.mark.parametrize("settings", [pytest.param({}, marks=slow), {"dense": False}], ids=str)
@@ -409,6 +435,41 @@ def test_a_state_saved_before_its_first_step_becomes_a_new_one(settings, files):
     preconditioner["bases"]["0"]["vectors"] = np.eye(9, dtype="float32")
     new = rpropx.accelerated_rprop(rates, **settings).init(first_params("small"))
     chex.assert_trees_all_equal(rpropx.upgrade(saved, new), new, strict=True)
+
+
+@slow
+def test_the_migration_stacks_parts_of_one_shape(files):
+    """Version 1 kept a block for each. Here the saved matrices are there four times over."""
+    saved = saved_state(LARGE, files)
+    alone = [name for name, x in sorted(saved["origins"].items()) if x.ndim > 1]
+    model, scales = saved["model"], [1, 2, 3, 4]
+
+    def repeated(blocks):
+        *matrices, vector = in_order(blocks)
+        copies = [jax.tree.map(lambda x, s=s: s * x, block) for s in scales for block in matrices]
+        return {str(index): block for index, block in enumerate([*copies, vector])}
+
+    origins = {name: x for name, x in saved["origins"].items() if name not in alone}
+    origins |= {f"{s}{name}": saved["origins"][name] for s in scales for name in alone}
+    rings = {name: repeated(model["memory"][name]) for name in ("steps", "differences")}
+    lists = {name: repeated(model[name]) for name in ("preconditioners", "gradient")}
+    many = saved | {
+        "origins": origins,
+        "model": model | lists | {"memory": model["memory"] | rings},
+    }
+    optimizer = rpropx.accelerated_rprop(dense=False)
+    one, four = (rpropx.upgrade(x, optimizer.init(x["origins"])) for x in (saved, many))
+
+    def trees(state):
+        limited = state.limited
+        return state.grads, *limited.preconditioner[1:], *limited.memory.steps
+
+    for single, stacked in zip(trees(one), trees(four)):
+        for scale, name in itertools.product(scales, alone):
+            np.testing.assert_allclose(stacked[f"{scale}{name}"], scale * single[name], 1e-6)
+    single, stacked = (in_blocks(x)[0].limited.preconditioner.bases[:-1] for x in (one, four))
+    scaled = jax.tree.map(lambda x: np.stack([scale * x for scale in scales]), single)
+    chex.assert_trees_all_equal(stacked, scaled)
 
 
 def test_another_memory_is_an_error_where_the_pairs_are_kept(files):

@@ -94,7 +94,7 @@ def least_squares(w):
     return ((MATRIX @ w - TARGET) ** 2).mean()
 
 
-@each([name for name in WITH_ADAM if "accelerated" not in name], quick=["irprop_plus"])
+@each(WITH_ADAM, quick=["irprop_plus"])
 def test_a_schedule_a_clip_or_weight_decay_may_follow(make):
     @jax.jit
     def final_loss(last_scale, longest, decay):
@@ -107,7 +107,9 @@ def test_a_schedule_a_clip_or_weight_decay_may_follow(make):
         return least_squares(train(optimizer, least_squares, jnp.ones(6), 1000)[0])
 
     least = least_squares(np.linalg.lstsq(MATRIX, TARGET)[0])
-    for settings in [(0.1, np.inf, 0.0), (1.0, 0.01, 0.0), (1.0, np.inf, 1e-3)]:
+    # The decay of `accelerated_rprop` goes before it, which test_changing_loss.py covers.
+    decay = 0.0 if make.__name__ == "accelerated_rprop" else 1e-3
+    for settings in [(0.1, np.inf, 0.0), (1.0, 0.01, 0.0), (1.0, np.inf, decay)]:
         assert final_loss(*settings) < 1.01 * least
 
 

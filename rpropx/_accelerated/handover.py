@@ -39,12 +39,11 @@ def written_out(model: Limited, params: list[Array]) -> Dense:
 
 def _factor(model: Limited) -> Array:
     """J, such that J·Jᵀ is the preconditioner with all pairs applied, from the oldest on."""
-    diagonals = [model.gain * p.diagonal for p in model.preconditioners]
-    lengths = root(flattened(diagonals))
+    lengths = root(model.gain * flattened(model.preconditioner.diagonal))
+    shapes = [block.shape for block in model.units]
 
     def into_bases(vector: Array) -> Array:
-        blocks = zip(model.preconditioners, unflattened(vector, diagonals))
-        return flattened([p.per_axis(Basis.into, block) for p, block in blocks])
+        return flattened(model.preconditioner.per_axis(Basis.into, unflattened(vector, shapes)))
 
     basis = jax.vmap(into_bases)(jnp.eye(lengths.size, dtype=lengths.dtype))
     steps, grad_changes = model.memory.pairs(model.log_ratio)

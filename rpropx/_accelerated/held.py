@@ -9,9 +9,8 @@ is still pushed downhill a little at each step, and is released as soon as it gi
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._accelerated.point import Point
 from rpropx._core.box import Box
-from rpropx._core.precision import resolution, smallest_normal
-from rpropx._core.rule import Part
 
 # What an update planned for a coordinate.
 FREE = 0  # It takes part in the step, but moves too little to be sure that it does.
@@ -42,16 +41,18 @@ def is_at_bound(box: Box, origin: Array, grad: Array) -> Array:
     return held
 
 
-def sure_move(part: Part, origin: Array) -> Array:
-    """A step from `origin` that outlasts the rounding of the update, and of adding that."""
-    x = part.param.astype(origin.dtype)
-    of_sum = resolution(jnp.maximum(jnp.abs(origin), jnp.abs(x)).astype(part.param.dtype))
-    of_update = resolution((origin - x).astype(part.grad.dtype)).astype(origin.dtype)
-    at_zero = smallest_normal(origin.dtype) / float(jnp.finfo(origin.dtype).eps)
-    return _SURE_MOVE_IN_RESOLUTIONS * (of_sum + of_update) + at_zero
+def sure_moves(point: Point, origins: list[Array]) -> list[Array]:
+    """Steps from `origins` that outlast the rounding of the update, and of adding that."""
+    pairs = list(zip(origins, point.params))
+    of_sums = point.resolution([jnp.maximum(jnp.abs(origin), jnp.abs(x)) for origin, x in pairs])
+    of_updates = point.update_resolution([origin - x for origin, x in pairs])
+    return [
+        _SURE_MOVE_IN_RESOLUTIONS * (of_sum + of_update) + at_zero
+        for of_sum, of_update, at_zero in zip(of_sums, of_updates, point.shortest_steps)
+    ]
 
 
 def planned(step: Array, sure: Array, *, stuck: Array, at_bound: Array) -> Array:
-    """The plan for each coordinate, given its `step` and its `sure_move`."""
+    """The plan for each coordinate, given its `step` and the `sure` move."""
     plan = jnp.where(jnp.abs(step) > sure, MOVING, FREE)
     return jnp.where(at_bound, AT_BOUND, jnp.where(stuck, PUSHED, plan)).astype(jnp.int8)

@@ -13,9 +13,11 @@ from rpropx._accelerated.dense.model import SIGNS, WAITING, Dense
 from rpropx._accelerated.dense.signs import SignSteps, are_alike, first_step_sizes
 from rpropx._accelerated.handover import written_out
 from rpropx._accelerated.limited import model as limited
+from rpropx._accelerated.limited import storage
 from rpropx._accelerated.limited.model import Limited
 from rpropx._accelerated.trial import Origin, Trial
-from rpropx._core.branches import when, when_in_place
+from rpropx._core.branches import when, when_in_place, when_on_cpu
+from rpropx._core.leaves import Layout
 
 # These sizes decide the shapes in a saved state, so they cannot change without a migration.
 _DEFAULT_MEMORY = 5
@@ -30,29 +32,59 @@ Vectors = TypeVar("Vectors", Trial, Origin)
 
 
 class Models(NamedTuple):
-    """One model, or both. Then the limited-memory one starts, and hands over to the dense one."""
+    """One model, or both. Then the limited-memory one starts, and hands over to the dense one.
+
+    A state always has both, in case only as a placeholder. Once `opened`, that one is `None`.
+    """
 
     limited: Any
     dense: Any
 
     @classmethod
     def start(
-        cls, sizes: list[Array], blocks: Blocks, *, memory: int | None, dense: bool | None
+        cls, layout: Layout, sizes: list[Array], *, memory: int | None, dense: bool | None
     ) -> "Models":
-        """The models for the user's settings, with the first step `sizes` in blocks."""
+        """The stored models for the user's settings, with these first step `sizes`."""
+        blocks = Blocks(sizes)
         has_dense = (memory is None and blocks.total <= _DENSE_UP_TO) if dense is None else dense
         is_dense_first = memory is None and (
             blocks.total <= SMALL_PROBLEM if dense is None else dense
         )
-        if has_dense:
-            _check_fits(blocks)
-        stage = SIGNS if is_dense_first else WAITING
-        return cls(
-            limited=None
-            if is_dense_first
-            else Limited.start(sizes, blocks, memory or _DEFAULT_MEMORY),
-            dense=Dense.start(flattened(sizes), stage) if has_dense else None,
+        limited = storage.start(
+            layout, sizes, pairs=memory or _DEFAULT_MEMORY, is_placeholder=is_dense_first
         )
+        if not (has_dense and sizes):
+            return cls(limited, Dense.placeholder(blocks.dtype))
+        _check_fits(blocks)
+        stage = SIGNS if is_dense_first else WAITING
+        return cls(limited, Dense.start(flattened(blocks.gather(sizes)), stage))
+
+    def opened(self, layout: Layout, blocks: Blocks) -> "Models":
+        """The stored models, ready for an update."""
+        has_limited = storage.is_in_use(self.limited)
+        return Models(
+            limited=storage.opened(self.limited, layout, blocks) if has_limited else None,
+            dense=self.dense if self.dense.is_in_use else None,
+        )
+
+    def stored(self, layout: Layout, blocks: Blocks, *, before: "Models") -> "Models":
+        """The inverse of `opened`, which takes any placeholder from the models `before` that."""
+        limited = self.limited and storage.stored(self.limited, layout, blocks)
+        return Models(limited=limited or before.limited, dense=self.dense or before.dense)
+
+    @property
+    def least_gain(self) -> Any:
+        """The share of the loss that the last step has to gain."""
+        return 0 if self.dense is None else self.dense.least_gain
+
+    def step_sizes(self, blocks: Blocks) -> list[Array]:
+        """How far each coordinate is trusted to move."""
+        if self.dense is None:
+            return self.limited.step_sizes
+        sizes = unflattened(self.dense.step_sizes, blocks.shapes)
+        if self.limited is None:
+            return sizes
+        return optax.tree.where(self.dense.stage == WAITING, self.limited.step_sizes, sizes)
 
     def with_own_units(self, origin: Origin, is_first: Array) -> "Models":
         """At the first evaluation, take the first sign steps from the start point.
@@ -62,10 +94,13 @@ class Models(NamedTuple):
         """
         if self.limited is not None:
             return self
-        start = _flat(origin)
-        alike = are_alike(start)
-        found = SignSteps.start(first_step_sizes(start, alike)), alike.astype(jnp.int32)
-        signs, alike = optax.tree.where(is_first, found, (self.dense.signs, self.dense.alike))
+
+        def from_start(_: Any) -> tuple[SignSteps, Array]:
+            start = _flat(origin)
+            alike = are_alike(start)
+            return SignSteps.start(first_step_sizes(start, alike)), alike.astype(jnp.int32)
+
+        signs, alike = when_on_cpu(is_first, from_start, (self.dense.signs, self.dense.alike))
         return self._replace(dense=self.dense._replace(signs=signs, alike=alike))
 
     def step(
@@ -107,7 +142,7 @@ def _dense_step(
     flat_trial, flat_origin = _flat(trial), _flat(origin)
     model = learning.learned(model, flat_trial, flat_origin)
     step, model = proposal.proposed(model, flat_trial, flat_origin)
-    return unflattened(step, origin.params), model
+    return unflattened(step, [block.shape for block in origin.params]), model
 
 
 def _taken_over(_: Dense, model: Limited, origin: Origin) -> Dense:

@@ -4,8 +4,7 @@
 """
 
 import dataclasses
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +16,12 @@ from rpropx._accelerated.arithmetic import masked, ratio
 from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.judge import Record, Verdict, judge
 from rpropx._accelerated.models import Models
+from rpropx._accelerated.point import Point
 from rpropx._accelerated.state import VERSION, AcceleratedState
 from rpropx._accelerated.trial import Origin, Trial
 from rpropx._core.leaves import Layout
-from rpropx._core.precision import clip_to_finite, largest_finite, resolution
+from rpropx._core.precision import clip_to_finite, largest_finite
 from rpropx._core.rule import STATIC, Part, Rule
-from rpropx._core.sharding import compiler_sharded
-from rpropx._core.step_size import longest_step
 from rpropx._core.vectors import all_of, dot, max_abs
 
 
@@ -45,19 +43,13 @@ class Accelerated(Rule):
     uses_value = True
 
     def init(self, layout: Layout, sizes: list[Array]) -> AcceleratedState:
-        # Without parameters these are single leaves: Optax's probe of `init` must be a tree prefix.
-        grads: Any = jnp.zeros(())
-        models = Models(limited=jnp.zeros(()), dense=jnp.zeros(()))
-        if sizes:
-            blocks = Blocks(sizes)
-            sizes_in_blocks = blocks.gather(sizes)
-            grads = optax.tree.zeros_like(sizes_in_blocks)
-            models = Models.start(sizes_in_blocks, blocks, memory=self.memory, dense=self.dense)
+        dtype = Blocks(sizes).dtype
+        models = Models.start(layout, sizes, memory=self.memory, dense=self.dense)
         return AcceleratedState(
             origins=layout.join(map(jnp.zeros_like, sizes)),
-            grads=grads,
-            drifts=optax.tree.zeros_like(grads),
-            plans=optax.tree.zeros_like(grads, jnp.int8),
+            grads=layout.join(jnp.zeros_like(size, dtype) for size in sizes),
+            drifts=layout.join(jnp.zeros_like(size, dtype) for size in sizes),
+            plans=layout.join(jnp.zeros_like(size, jnp.int8) for size in sizes),
             record=Record.start(),
             limited=models.limited,
             dense=models.dense,
@@ -72,66 +64,79 @@ class Accelerated(Rule):
     ) -> tuple[list[Array], AcceleratedState]:
         if not parts:
             return [], state
-        update = functools.partial(_update, layout, self.finds_units)
         with jax.default_matmul_precision("highest"):
-            return compiler_sharded(update, (layout.parts, state))(parts, state, value)
+            return _update(layout, self.finds_units, parts, state, value)
+
+
+class _Accepted(NamedTuple):
+    """The fields of the state that describe the accepted point, in blocks."""
+
+    origins: list[Array]
+    grads: list[Array]
+    drifts: list[Array]
+    plans: list[Array]
 
 
 def _update(
     layout: Layout, finds_units: bool, parts: list[Part], state: AcceleratedState, value: Any
 ) -> tuple[list[Array], AcceleratedState]:
-    old_origins = layout.split(state.origins)
-    blocks, evaluations = Blocks(old_origins), state.record.evaluations
-    xs = [part.param.astype(origin.dtype) for part, origin in zip(parts, old_origins)]
+    blocks, evaluations = Blocks(layout.parts), state.record.evaluations
+    point, models = Point(blocks, parts), state.models.opened(layout, blocks)
+    old = _Accepted(
+        origins=blocks.gather(layout.split(state.origins)),
+        grads=blocks.gather(layout.split(state.grads)),
+        drifts=blocks.gather(layout.split(state.drifts)),
+        plans=blocks.gather(layout.split(state.plans), jnp.int8),
+    )
 
     # 1. Judge the trial. Before the first finite one there is no point to go back to.
-    trial, verdict = _judged(blocks, parts, xs, old_origins, state, value)
-    origins = optax.tree.where(trial.accepted | (evaluations == 0), xs, old_origins)
+    trial, verdict = _judged(point, old, state.record, value, least_gain=models.least_gain)
+    origins = optax.tree.where(trial.accepted | (evaluations == 0), point.params, old.origins)
     grads = optax.tree.where(trial.accepted, trial.grad, trial.old_grad)
     drifts = [
         jnp.where(
-            verdict.measures_drift, new - old, jnp.where(verdict.record.drifting > 0, drift, 0)
+            verdict.measures_drift, new - last, jnp.where(verdict.record.drifting > 0, drift, 0)
         )
-        for new, old, drift in zip(trial.grad, state.grads, state.drifts)
+        for new, last, drift in zip(trial.grad, old.grads, old.drifts)
     ]
 
     # 2. Hold the coordinates that cannot move.
-    part_grads = blocks.scatter(grads)
-    stuck = list(map(held.is_stuck, blocks.scatter(state.plans), xs, old_origins))
-    at_bound = list(map(held.is_at_bound, [part.box for part in parts], origins, part_grads))
+    stuck = list(map(held.is_stuck, old.plans, point.params, old.origins))
+    at_bound = list(map(held.is_at_bound, point.boxes, origins, grads))
     origin = Origin(
-        params=blocks.gather(origins),
+        params=origins,
         # The step will be judged at the next call, after one more drift.
         grad=[_summable(g + drift) for g, drift in zip(grads, drifts)],
-        free=blocks.gather([~a & ~b for a, b in zip(stuck, at_bound)], bool),
-        resolution=blocks.gather(list(map(_resolution, parts, origins))),
-        room_below=_room(blocks, parts, origins, side=-1),
-        room_above=_room(blocks, parts, origins, side=1),
+        free=[~a & ~b for a, b in zip(stuck, at_bound)],
+        resolution=point.resolution(origins),
+        room_below=point.room(origins, side=-1),
+        room_above=point.room(origins, side=1),
         loss_size=verdict.loss_size,
     )
 
     # 3. Let a model learn from the trial, and propose a step.
-    models = Models(limited=state.limited, dense=state.dense)
     if finds_units:
         models = models.with_own_units(origin, is_first=trial.finite & (evaluations == 0))
     steps, models = models.step(trial, origin, evaluations)
+    models = models.stored(layout, blocks, before=state.models)
 
     # 4. Go to the accepted point, and unless that is to be rechecked, take the step from there.
-    moves, plans = [], []
-    for i, step in enumerate(blocks.scatter(steps)):
-        part, x, longest = parts[i], xs[i], longest_step(parts[i].param.dtype)
-        sure = held.sure_move(part, origins[i])
-        push = -jnp.sign(part_grads[i]).astype(x.dtype) * sure
-        step = jnp.where(stuck[i], push, jnp.clip(step.astype(x.dtype), -longest, longest))
+    moves, plans, sure = [], [], held.sure_moves(point, origins)
+    for i, (step, longest) in enumerate(zip(steps, point.longest_steps)):
+        step = jnp.where(stuck[i], -jnp.sign(grads[i]) * sure[i], jnp.clip(step, -longest, longest))
         step = jnp.where(verdict.record.returns > 0, 0, step)
-        moves.append((origins[i] - x) + step)
-        cut = part.box.cut(origins[i], step)
-        plans.append(held.planned(cut, sure, stuck=stuck[i], at_bound=at_bound[i]))
-    return moves, state._replace(
-        origins=layout.join(origins),
-        grads=grads,
-        drifts=drifts,
-        plans=blocks.gather(plans, jnp.int8),
+        moves.append((origins[i] - point.params[i]) + step)
+        cut = point.boxes[i].cut(origins[i], step)
+        plans.append(held.planned(cut, sure[i], stuck=stuck[i], at_bound=at_bound[i]))
+
+    def in_own_dtypes(vector: list[Array]) -> list[Array]:
+        return [x.astype(like.dtype) for x, like in zip(blocks.scatter(vector), layout.parts)]
+
+    return in_own_dtypes(moves), state._replace(
+        origins=layout.join(in_own_dtypes(origins)),
+        grads=layout.join(blocks.scatter(grads)),
+        drifts=layout.join(blocks.scatter(drifts)),
+        plans=layout.join(blocks.scatter(plans)),
         record=verdict.record,
         limited=models.limited,
         dense=models.dense,
@@ -139,35 +144,25 @@ def _update(
 
 
 def _judged(
-    blocks: Blocks,
-    parts: list[Part],
-    xs: list[Array],
-    origins: list[Array],
-    state: AcceleratedState,
-    value: Any,
+    point: Point, old: _Accepted, record: Record, value: Any, *, least_gain: Any
 ) -> tuple[Trial, Verdict]:
-    """The current point `xs`, as a trial from `origins`."""
-    grad, failed = _usable(blocks.gather([part.grad for part in parts]))
-    old_grad = [_summable(g + drift) for g, drift in zip(state.grads, state.drifts)]
-    ends, starts = blocks.gather(xs), blocks.gather(origins)
-    free = list(map(held.took_part, state.plans, ends, starts))
-    step = masked(
-        free, [clip_to_finite(end - start, end.dtype) for end, start in zip(ends, starts)]
-    )
+    """`point`, as a trial from the accepted one."""
+    grad, failed = _usable(point.grad)
+    old_grad = [_summable(g + drift) for g, drift in zip(old.grads, old.drifts)]
+    ways = [clip_to_finite(x - origin, x.dtype) for x, origin in zip(point.params, old.origins)]
+    free = list(map(held.took_part, old.plans, point.params, old.origins))
+    step = masked(free, ways)
     old_slope, slope = jnp.nan_to_num(dot(old_grad, step)), jnp.nan_to_num(dot(grad, step))
-    at_origin = all_of(
-        jnp.abs(x - origin) <= _resolution(part, origin)
-        for part, x, origin in zip(parts, xs, origins)
-    )
+    resolutions = point.resolution(old.origins)
     verdict = judge(
-        state.record,
+        record,
         value,
         old_slope=old_slope,
         slope=slope,
-        least_gain=0 if state.dense is None else state.dense.least_gain,
+        least_gain=least_gain,
         failed=failed,
-        at_origin=at_origin,
-        grad_change=ratio(max_abs(map(jnp.subtract, grad, state.grads)), max_abs(grad), 1),
+        at_origin=all_of(jnp.abs(way) <= least for way, least in zip(ways, resolutions)),
+        grad_change=ratio(max_abs(map(jnp.subtract, grad, old.grads)), max_abs(grad), 1),
     )
     return Trial(
         step=step,
@@ -182,7 +177,7 @@ def _judged(
         accepted=verdict.accepted,
         comparable=verdict.comparable,
         loss_changed=verdict.loss_changed,
-        is_drifting=state.record.drifting > 0,
+        is_drifting=record.drifting > 0,
     ), verdict
 
 
@@ -201,19 +196,3 @@ def _summable(x: Array) -> Array:
     """`x`, small enough that the sum or difference of two such numbers is finite."""
     limit = largest_finite(x.dtype) / 2
     return jnp.clip(x, -limit, limit)
-
-
-def _resolution(part: Part, origin: Array) -> Array:
-    return resolution(origin.astype(part.param.dtype))
-
-
-def _room(blocks: Blocks, parts: list[Part], origins: list[Array], side: int) -> list[Array] | None:
-    """The longest moves that the bounds allow, downwards or upwards."""
-    if all(part.box.is_open for part in parts):
-        return None
-    return blocks.gather(
-        [
-            part.box.cut(origin, jnp.full_like(origin, side * longest_step(part.param.dtype)))
-            for part, origin in zip(parts, origins)
-        ]
-    )

@@ -1,14 +1,15 @@
 """The state of `accelerated_rprop`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from rpropx._accelerated.blocks import Blocks, unflattened
-from rpropx._accelerated.dense.model import WAITING
+from rpropx._accelerated.blocks import Blocks
+from rpropx._accelerated.dense.model import Dense
 from rpropx._accelerated.judge import Record
+from rpropx._accelerated.limited.model import Limited
+from rpropx._accelerated.models import Models
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.precision import clip_to_finite
 from rpropx._core.sharding import compiler_sharded
@@ -22,23 +23,27 @@ class AcceleratedState(NamedTuple):
 
     Attributes:
         origins: The last accepted point, from which each trial starts.
-        grads: The gradient there, in blocks.
-        drifts: Likewise, how much it changes from call to call.
-        plans: Likewise, whether the last update held each coordinate or meant to move it.
+        grads: The gradient there.
+        drifts: How much it changes from call to call.
+        plans: Whether the last update held each coordinate or meant to move it.
         record: The loss at `origins`, and the counts by which trials are judged.
-        limited: The limited-memory model, or `None` if there is only a dense one.
-        dense: The dense model, or `None` if there is only a limited-memory one.
+        limited: The limited-memory model, or a placeholder if there is only a dense one.
+        dense: The dense model, or a placeholder if there is only a limited-memory one.
         version: The version of this layout.
     """
 
     origins: PyTree
-    grads: Any
-    drifts: Any
-    plans: Any
+    grads: PyTree
+    drifts: PyTree
+    plans: PyTree
     record: Record
-    limited: Any
-    dense: Any
+    limited: Limited
+    dense: Dense
     version: Array
+
+    @property
+    def models(self) -> Models:
+        return Models(limited=self.limited, dense=self.dense)
 
     @property
     def undid(self) -> Array:
@@ -57,14 +62,9 @@ class AcceleratedState(NamedTuple):
 @jax.jit
 @jax.default_matmul_precision("highest")
 def _step_sizes(state: AcceleratedState, origins: list[Array]) -> list[Array]:
-    if state.dense is None:
-        sizes = state.limited.step_sizes
-    else:
-        sizes = unflattened(state.dense.step_sizes, state.grads)
-        if state.limited is not None:
-            waiting = state.dense.stage == WAITING
-            sizes = [jnp.where(waiting, *both) for both in zip(state.limited.step_sizes, sizes)]
-    sizes = Blocks(origins).scatter(sizes)
+    blocks = Blocks(origins)
+    models = state.models.opened(Layout(state.origins), blocks)
+    sizes = blocks.scatter(models.step_sizes(blocks))
     sizes = [clip_to_finite(size, x.dtype).astype(x.dtype) for size, x in zip(sizes, origins)]
     # Reading the origins gives the sizes their sharding.
     return list(map(after, sizes, origins))

@@ -1,14 +1,18 @@
 """Identities that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what each buys."""
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from rpropx._core.varying import varying_like
 
 Flags = TypeVar("Flags")
+_MANY_PIECES = 4
 
 
 def computed_once(flags: Flags) -> Flags:
@@ -38,3 +42,30 @@ def after(x: Array, earlier: Array) -> Array:
     Otherwise XLA copies it first.
     """
     return jnp.where(jnp.isnan(earlier), 0, x)
+
+
+def splitter(lengths: list[int]) -> Callable[[Array], Sequence[Array]]:
+    """`lax.split` along the first axis, in a form that compiles quickly for many pieces.
+
+    XLA would compile a kernel for each piece, with all the arithmetic that leads to the whole. If
+    it sees neither that arithmetic nor where a piece starts, pieces of one length share a kernel.
+    """
+    if len(lengths) < _MANY_PIECES:
+        return functools.partial(lax.split, sizes=lengths)
+    starts = _hidden([jnp.uint32(start) for start in np.cumsum([0, *lengths[:-1]])])
+
+    def split(whole: Array) -> list[Array]:
+        whole = _hidden(whole)
+        return [lax.dynamic_slice_in_dim(whole, *piece) for piece in zip(starts, lengths)]
+
+    return split
+
+
+def _hidden(tree: Any) -> Any:
+    """`tree`, from a branch that is always taken, although XLA cannot tell."""
+
+    def through_a_branch(tree: Any) -> Any:
+        negated = functools.partial(jax.tree.map, jnp.negative)
+        return lax.cond(lax.optimization_barrier(True), lambda tree: tree, negated, tree)
+
+    return lax.platform_dependent(tree, cpu=through_a_branch, default=lambda tree: tree)

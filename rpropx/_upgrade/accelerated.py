@@ -1,5 +1,7 @@
 """`AcceleratedState` from version 1, which had only the limited-memory model, without units."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,9 +12,12 @@ from rpropx._accelerated.blocks import Blocks, flattened
 from rpropx._accelerated.dense.model import SIGNS, WAITING, Dense
 from rpropx._accelerated.handover import written_out
 from rpropx._accelerated.judge import Record
+from rpropx._accelerated.limited import storage
 from rpropx._accelerated.limited.model import Limited
+from rpropx._accelerated.limited.preconditioner import Bases, Preconditioner
+from rpropx._accelerated.limited.secant import Memory, Ring
 from rpropx._accelerated.state import AcceleratedState
-from rpropx._core.leaves import Layout
+from rpropx._core.leaves import Layout, PyTree
 from rpropx._upgrade import misfit
 from rpropx._upgrade.fields import Fields, kept
 from rpropx._upgrade.fit import fit
@@ -32,43 +37,89 @@ def from_1(saved: Fields, like: AcceleratedState) -> AcceleratedState:
     state = jax.tree.map(jnp.zeros_like, like)._replace(
         origins=origins, record=record, version=like.version
     )
-    parts = Layout(origins).parts
+    layout = Layout(origins)
+    parts = layout.parts
     if not parts:
         return state
 
     model, blocks = saved["model"], Blocks(parts)
-    params = blocks.gather(parts)
-    template = like.limited
-    if template is None:  # A dense model takes in any number of pairs.
-        template = Limited.start(params, blocks, memory=len(model["memory"]["inverse"]))
+    has_limited = storage.is_in_use(like.limited)
+    # A dense model takes in any number of pairs.
+    like_pairs = len(like.limited.memory.steps)
+    pairs = like_pairs if has_limited else len(model["memory"]["inverse"])
+    fresh_model = storage.opened(storage.start(layout, parts, pairs=pairs), layout, blocks)
     with misfit.inside(like, "limited"):
-        limited = Limited(
-            units=[jnp.ones_like(block) for block in params],
-            is_uneven=jnp.zeros((), jnp.int32),
-            grad_unit=model["grad_unit"],
-            steepest=jnp.zeros_like(template.steepest),
-            preconditioners=fit(model["preconditioners"], template.preconditioners),
-            log_gain=model["log_gain"],
-            memory=fit(model["memory"], template.memory),
-            length=saved["length"],
-            next_refresh=saved["next_refresh"],
-        )
-    grads = [limited.grad_unit * block for block in fit(model["gradient"], like.grads)]
+        limited, gradient = _limited(saved, fresh_model, blocks)
+    grads = blocks.scatter([limited.grad_unit * block for block in gradient])
     # The bounds are not known here. A coordinate that they held shows itself by not having moved.
     plan = jnp.where(has_started, held.MOVING, held.FREE)
-    state = state._replace(grads=grads, plans=optax.tree.full_like(like.plans, plan))
+    plans = (jnp.full_like(part, plan, jnp.int8) for part in parts)
+    state = state._replace(grads=layout.join(grads), plans=layout.join(plans))
 
     # A state that was saved before its first step has only its step sizes, and becomes a new one.
     sizes = limited.step_sizes
-    if like.limited is None:
-        unstarted = Dense.start(flattened(sizes), SIGNS)
-        dense = optax.tree.where(has_started, _same_model(limited, params), unstarted)
-        return state._replace(dense=dense)
-    unstarted_limited = Limited.start(sizes, blocks, memory=len(limited.memory.inverse))
-    return state._replace(
-        limited=optax.tree.where(has_started, limited, unstarted_limited),
-        dense=None if like.dense is None else Dense.start(flattened(sizes), WAITING),
+    unstarted = storage.start(
+        layout, blocks.scatter(sizes), pairs=like_pairs, is_placeholder=not has_limited
     )
+    if not has_limited:
+        learned = _same_model(limited, blocks.gather(parts))
+        dense = optax.tree.where(has_started, learned, Dense.start(flattened(sizes), SIGNS))
+        return state._replace(limited=unstarted, dense=dense)
+    return state._replace(
+        limited=optax.tree.where(has_started, storage.stored(limited, layout, blocks), unstarted),
+        dense=Dense.start(flattened(sizes), WAITING) if like.dense.is_in_use else state.dense,
+    )
+
+
+class _Member(NamedTuple):
+    """The preconditioner of one member of a block, which version 1 kept apart from the others."""
+
+    bases: Bases
+    sizes: Array
+    squares: Array
+    gradient: Array
+
+
+def _limited(saved: Fields, fresh: Limited, blocks: Blocks) -> tuple[Limited, list[Array]]:
+    """The saved model, and the gradient in its units, both in today's blocks."""
+    model, memory = saved["model"], fresh.memory
+    # Version 1 had one block for each member, in the order of the parts and then the joined one.
+    groups = [*blocks.groups, [len(blocks.part_shapes)]][: len(blocks.shapes)]
+    order = sorted(index for group in groups for index in group)
+
+    def apart(per_block: list[PyTree]) -> list[PyTree]:
+        member = {
+            index: block if len(group) == 1 else jax.tree.map(lambda stack: stack[0], block)
+            for group, block in zip(groups, per_block)
+            for index in group
+        }
+        return [member[index] for index in order]
+
+    def stacked(per_member: list[PyTree]) -> list[PyTree]:
+        member = dict(zip(order, per_member))
+        return [
+            jax.tree.map(lambda *x: jnp.stack(x) if len(x) > 1 else x[0], *map(member.get, group))
+            for group in groups
+        ]
+
+    def as_ring(per_member: list[Array]) -> Ring:
+        """Each member had one array, whose first axis counted the slots."""
+        return [stacked(list(slot)) for slot in zip(*per_member)]
+
+    members = apart(list(map(_Member._make, zip(*fresh.preconditioner))))
+    members = stacked(fit(model["preconditioners"], members))
+    slots = [jnp.stack([member] * len(memory.steps)) for member in apart(fresh.units)]
+    pairs = fit(model["memory"], memory._asdict() | {"steps": slots, "differences": slots})
+    pairs |= {name: as_ring(pairs[name]) for name in ("steps", "differences")}
+    return fresh._replace(
+        units=optax.tree.ones_like(fresh.units),
+        grad_unit=model["grad_unit"],
+        preconditioner=Preconditioner._make(map(list, zip(*members))),
+        log_gain=model["log_gain"],
+        memory=Memory(**pairs),
+        length=saved["length"],
+        next_refresh=saved["next_refresh"],
+    ), stacked(fit(model["gradient"], apart(fresh.units)))
 
 
 def _same_model(limited: Limited, params: list[Array]) -> Dense:

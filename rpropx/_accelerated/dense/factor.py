@@ -45,7 +45,7 @@ class Change(NamedTuple):
         for left, right in change.products:
             factor += left[:, None] * right[None]
         factor = jnp.clip(change.rows[:, None] * factor, -_LARGEST_ENTRY, _LARGEST_ENTRY)
-        return factor.at[jnp.diag_indices(len(factor))].add(change.diagonal)
+        return jnp.where(jnp.eye(len(factor), dtype=bool), factor + change.diagonal[None], factor)
 
 
 def bfgs_change(
@@ -66,7 +66,7 @@ def bfgs_change(
     conjugated = direction.plain - step * (overlaps @ direction.whitened)
     replacement = ratio(step, root(scale * curvature))
     return Change(
-        rows=jnp.full_like(step, root(scale)),
+        rows=jnp.broadcast_to(root(scale), step.shape),
         products=[(-step, overlaps), (replacement - conjugated, direction.whitened)],
         diagonal=jnp.zeros_like(step),
     )

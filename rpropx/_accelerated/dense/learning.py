@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._accelerated.arithmetic import bounded, largest, norm, ratio, root
-from rpropx._accelerated.dense.factor import Change, bfgs_change
+from rpropx._accelerated.dense.factor import Change, Step, bfgs_change
 from rpropx._accelerated.dense.model import LARGEST, RETREAT, SIGNS, Dense
 from rpropx._accelerated.dense.signs import relative_change
 from rpropx._accelerated.dense.stages import staged
@@ -18,6 +18,9 @@ from rpropx._core.step_size import longest_step
 # derivative by at least the next share. Until then some coordinate has not shown its scale.
 _CURVED, _UNSEEN_CHANGE = 0.75, 0.002
 _WILD = 25.0  # An overshoot by this factor says little about the curvature near the accepted point.
+# A step that descends by less than this share of the plan has been shortened: by a bound, or by a
+# transformation later in a chain. The loss would otherwise seem flatter than it is.
+_SHORTENED = 0.7
 _STRETCH = 9.0  # of the model, along a step that found no upward curvature
 
 # Self-scaling. If the loss was flatter than modelled, so are the other directions: they grow by a
@@ -60,6 +63,7 @@ class _Pair(NamedTuple):
         step: s.
         grad_change: y, scaled so that s·y is the curvature at the accepted end of the step.
         curvature: That s·y.
+        planned: The step that was proposed, shortened to as much of it as was made.
         slope_left: The slope at the end of the step, as a share of that at its start.
         usable: Whether it was a step along the model's own direction, on one loss.
         curved: Whether it is usable, and the loss curved upwards along it, but not wildly.
@@ -68,6 +72,7 @@ class _Pair(NamedTuple):
     step: Array
     grad_change: Array
     curvature: Array
+    planned: Step
     slope_left: Array
     usable: Array
     curved: Array
@@ -97,11 +102,13 @@ def _pair(model: Dense, trial: Trial) -> _Pair:
 
     is_own = (model.stage != RETREAT) & jnp.any(model.planned.whitened != 0)
     usable = trial.comparable & is_own & jnp.any(step != 0)
+    made = ratio(descent, -(old_grad @ model.planned.plain), otherwise=1)
     is_tame = trial.accepted | (curvature <= _WILD * descent)
     return _Pair(
         step=step,
         grad_change=trial.curvature_correction * grad_change,
         curvature=trial.curvature_correction * curvature,
+        planned=model.planned.times(jnp.where((made > 0) & (made < _SHORTENED), made, 1)),
         slope_left=1 - ratio(curvature, descent, otherwise=1),
         usable=usable,
         curved=usable & is_tame & (curvature > smallest_normal(step.dtype) ** 0.5),
@@ -112,7 +119,7 @@ def _secant_change(model: Dense, trial: Trial, pair: _Pair) -> tuple[Change, Arr
     """The self-scaled BFGS update of the factor, and the next `log_share`."""
     is_first = model.stage == SIGNS
     whitened_change = jnp.where(pair.curved, pair.grad_change @ model.factor, 0)
-    length = norm(model.planned.whitened)
+    length = norm(pair.planned.whitened)
     flatness = jnp.where(pair.curved, bounded(ratio(length**2, pair.curvature), LARGEST), 1)
 
     size = model.units.size
@@ -129,7 +136,7 @@ def _secant_change(model: Dense, trial: Trial, pair: _Pair) -> tuple[Change, Arr
     log_share = jnp.where(is_first, 0, jnp.where(pair.curved, log_share, model.log_share))
 
     # The rows of held coordinates stay as they are, ready for when those are released.
-    planned = model.planned._replace(plain=jnp.where(trial.free, model.planned.plain, 0))
+    planned = pair.planned._replace(plain=jnp.where(trial.free, pair.planned.plain, 0))
     curvature = jnp.where(pair.curved, pair.curvature, length**2 / _STRETCH)
     change = bfgs_change(planned, pair.step, whitened_change, curvature=curvature, scale=scale)
     learns = pair.curved | pair.usable & trial.accepted

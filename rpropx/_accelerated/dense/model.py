@@ -6,6 +6,7 @@ units of its largest entry. So the scales of the parameters and of the loss drop
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -79,6 +80,17 @@ class Dense(NamedTuple):
             retreat_loss=zeros(),
             alike=zeros(dtype=jnp.int32),
         )
+
+    @classmethod
+    def placeholder(cls, dtype: Any) -> "Dense":
+        """Single numbers in the place of a model, so that all states have one structure."""
+        shapes = jax.eval_shape(lambda: cls.start(jnp.ones(1, dtype), WAITING))
+        return jax.tree.map(lambda x: jnp.zeros((), x.dtype), shapes)
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether this is a model, and no `placeholder`."""
+        return self.units.ndim > self.stage.ndim
 
     @property
     def step_sizes(self) -> Array:

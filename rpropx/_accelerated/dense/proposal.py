@@ -8,7 +8,7 @@ from rpropx._accelerated.arithmetic import bounded, largest, norm, ratio
 from rpropx._accelerated.dense.factor import Step, damped, newton_step
 from rpropx._accelerated.dense.model import LARGEST, RETREAT, SIGNS, Dense
 from rpropx._accelerated.trial import Origin, Trial
-from rpropx._core.branches import when
+from rpropx._core.branches import when_on_cpu
 
 # With few coordinates the model is soon exact, and its whole step is best. So the running share is
 # raised by this number over the number of coordinates.
@@ -60,7 +60,7 @@ def _trusted(model: Dense, newton: Step, grad: Array, origin: Origin) -> Step:
     share = (1 + _SHARE_SLACK / grad.size) * jnp.exp(model.log_share)
     step = newton.times(jnp.minimum(share, 1))
     reach = _DAMPING_REACH * model.radius
-    step = when(
+    step = when_on_cpu(
         (model.stage != SIGNS) & (largest(step.plain) > reach),
         lambda step: damped(model.factor, step, origin.free, reach),
         step,

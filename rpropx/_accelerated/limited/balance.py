@@ -12,6 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from rpropx._accelerated.blocks import is_main_vector
 from rpropx._accelerated.limited.secant import Memory
 from rpropx._core.vectors import all_of, dot, total
 
@@ -19,7 +20,7 @@ from rpropx._core.vectors import all_of, dot, total
 # comes from a rare feature or a symmetry, and says nothing about the others.
 _QUIET = 2.0
 # A problem is uneven if the logarithms of the other sizes have this standard deviation, or if it
-# has outliers, which differ by this factor from the typical size of their block.
+# has outliers, which differ by this factor from the typical size in their member of a block.
 _UNEVEN_DEVIATION, _UNEVEN_OUTLIER = 1.25, 1e3
 # A few high outliers are better left to the basis, which also finds any valley between them, as
 # between a year and an intercept. It separates them up to this share of the digits.
@@ -39,18 +40,19 @@ class Imbalance(NamedTuple):
 
     logs: list[Array]
     counted: list[Array]
+    member_ndims: list[int]
 
     @classmethod
-    def of(cls, memory: Memory) -> "Imbalance":
-        logs, counted, weights = [], [], memory.equal_weights**2
-        for differences in memory.differences:
-            squares = jnp.tensordot(weights, differences**2, 1)
+    def of(cls, memory: Memory, member_ndims: list[int]) -> "Imbalance":
+        logs, counted, weights = [], [], jnp.unstack(memory.equal_weights)
+        for slots, ndim in zip(zip(*memory.differences), member_ndims):
+            squares = jnp.asarray(sum((weight * y) ** 2 for weight, y in zip(weights, slots)))
             changed = squares > 0
             log = jnp.log(jnp.where(changed, squares, 1)) / 2
-            counts = changed & (log > _mean(log, changed) - _QUIET)
-            logs.append(jnp.where(changed, log - _mean(log, counts), 0))
+            counts = changed & (log > _mean(log, changed, ndim) - _QUIET)
+            logs.append(jnp.where(changed, log - _mean(log, counts, ndim), 0))
             counted.append(counts.astype(log.dtype))
-        return cls(logs, counted)
+        return cls(logs, counted, member_ndims)
 
     @property
     def is_uneven(self) -> Array:
@@ -61,20 +63,23 @@ class Imbalance(NamedTuple):
         vast = -_SEPARABLE_DIGITS * math.log(jnp.finfo(squares.dtype).eps)
         has_many_high = total(log > outlier for log in self.logs) > _FEW
         has_vast = ~all_of(log <= vast for log in self.logs)
-        # A low outlier counts only where one vector is most of the problem, as in a regression.
-        has_low = ~all_of(x >= -outlier for x in self.logs if x.ndim == 1 and 2 * x.size > size)
+        # In a network, a low outlier is only a rare feature.
+        has_low = ~all_of(x >= -outlier for x in self.logs if is_main_vector(x.shape, size))
         return is_spread | has_many_high | has_vast | has_low
 
     @property
     def unit_factors(self) -> list[Array]:
         """The factors on the units that bring the sizes closer together."""
         factors = []
-        for log in self.logs:
-            low, high = _TOLERATED_IN_VECTORS if log.ndim == 1 else _TOLERATED_IN_MATRICES
+        for log, ndim in zip(self.logs, self.member_ndims):
+            low, high = _TOLERATED_IN_VECTORS if ndim == 1 else _TOLERATED_IN_MATRICES
             excess = log - jnp.clip(log, math.log(low), math.log(high))
             factors.append(jnp.clip(jnp.exp(-excess), 1 / _FASTEST_SHRINKING, _FASTEST_GROWTH))
         return factors
 
 
-def _mean(x: Array, where: Array) -> Array:
-    return jnp.sum(x, where=where) / jnp.maximum(jnp.sum(where, dtype=x.dtype), 1)
+def _mean(x: Array, where: Array, member_ndim: int) -> Array:
+    """The mean within each member of a block."""
+    axes = tuple(range(-member_ndim, 0))
+    count = jnp.sum(where, axes, x.dtype, keepdims=True)
+    return jnp.sum(x, axes, where=where, keepdims=True) / jnp.maximum(count, 1)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._accelerated.arithmetic import masked
-from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.limited.balance import Imbalance
 from rpropx._accelerated.limited.preconditioner import SIZE_RANGE, Preconditioner
 from rpropx._accelerated.limited.secant import LARGEST_LOG, Memory
@@ -22,7 +21,7 @@ from rpropx._core.step_size import longest_step
 from rpropx._core.vectors import dot, max_abs
 
 # Between refreshes the bases wait this share of the evaluations so far, up to a limit.
-_FIRST_REFRESH, _WAIT_SHARE, _LONGEST_WAIT = 4, 0.25, 10
+FIRST_REFRESH, _WAIT_SHARE, _LONGEST_WAIT = 4, 0.25, 10
 # A derivative below eps times the steepest so far may be all rounding. The start may have been
 # far steeper than the rest, so this share of the present gradient is always believed.
 _MOST_ROUNDING = 0.01
@@ -39,8 +38,8 @@ class Limited(NamedTuple):
         is_uneven: 1 if the units adapt, because the problem is badly scaled.
         grad_unit: The largest entry of the accepted gradient times `units`.
         steepest: The largest that it has been.
-        preconditioners: The bases of each block, and the step sizes in them.
-        log_gain: The logarithm of the factor that fits the preconditioners to the last pair.
+        preconditioner: The bases of each block, and the step sizes in them.
+        log_gain: The logarithm of the factor that fits the preconditioner to the last pair.
         memory: The secant pairs.
         length: The largest entry of the step, in `units`.
         next_refresh: The number of evaluations at which the bases are next refreshed.
@@ -50,30 +49,16 @@ class Limited(NamedTuple):
     is_uneven: Array
     grad_unit: Array
     steepest: Array
-    preconditioners: list[Preconditioner]
+    preconditioner: Preconditioner
     log_gain: Array
     memory: Memory
     length: Array
     next_refresh: Array
 
-    @classmethod
-    def start(cls, units: list[Array], blocks: Blocks, memory: int) -> "Limited":
-        return cls(
-            units=units,
-            is_uneven=jnp.zeros((), jnp.int32),
-            grad_unit=jnp.ones((), blocks.dtype),
-            steepest=jnp.zeros((), blocks.dtype),
-            preconditioners=[Preconditioner.start(unit, blocks.ranks(unit)) for unit in units],
-            log_gain=jnp.zeros((), blocks.dtype),
-            memory=Memory.empty(units, memory),
-            length=jnp.ones((), blocks.dtype),
-            next_refresh=jnp.full((), _FIRST_REFRESH, jnp.int32),
-        )
-
     @property
     def step_sizes(self) -> list[Array]:
         """The step sizes averaged onto the parameters' axes. The largest is `length` units."""
-        sizes = [p.per_axis(Basis.per_coordinate, p.sizes) for p in self.preconditioners]
+        sizes = self.preconditioner.per_axis(Basis.per_coordinate, self.preconditioner.sizes)
         largest = max_abs(sizes)
         return [self.length * (size / largest) * unit for size, unit in zip(sizes, self.units)]
 
@@ -84,7 +69,7 @@ class Limited(NamedTuple):
 
     @property
     def gain(self) -> Array:
-        """The factor on the preconditioners, in those units."""
+        """The factor on the preconditioner, in those units."""
         gain = jnp.exp(jnp.clip(self.log_gain - self.log_ratio, _SMALLEST_LOG, LARGEST_LOG))
         return jnp.where(self.memory.is_empty, 1, gain)
 
@@ -100,7 +85,7 @@ def learned(
     A rejected trial teaches as much as an accepted one. `evaluations` is the number before it.
     """
     refreshes = trial.finite & (evaluations >= model.next_refresh)
-    model = _balanced(model, refreshes, is_first=evaluations == _FIRST_REFRESH)
+    model = _balanced(model, refreshes, is_first=evaluations == FIRST_REFRESH)
     tiny = smallest_normal(model.length.dtype)
     effects = masked(origin.free, [g * unit for g, unit in zip(trial.grad, model.units)])
     trial_unit = jnp.clip(max_abs(effects), tiny, 1 / tiny)
@@ -118,7 +103,7 @@ def learned(
     before, log_gain = when(
         refreshes,
         lambda old: _refreshed(*old, memory),
-        (model.preconditioners, model.log_gain),
+        (model.preconditioner, model.log_gain),
     )
     before = when(
         refreshes | trial.is_drifting, lambda old: _with_gradient(old, model, trial), before
@@ -129,21 +114,21 @@ def learned(
     grad = masked(origin.free, model.in_units(trial.grad, trial_unit))
     steepest = jnp.maximum(model.steepest, jnp.where(trial.accepted, trial_unit, 0))
     rounding = jnp.minimum(jnp.finfo(steepest.dtype).eps * steepest / trial_unit, _MOST_ROUNDING)
-    turned = [p.per_axis(Basis.into, g) for p, g in zip(before, grad)]
-    adapted = [p.adapted(g, trial, rounding) for p, g in zip(before, turned)]
+    turned = before.per_axis(Basis.into, grad)
+    adapted = before.adapted(turned, trial, rounding)
 
     # 4. The gain s·y / y·Py makes the preconditioner P fit the new pair, as in L-BFGS.
     squares = [
-        (g * (trial_unit / pair_unit) - p.gradient * (model.grad_unit / pair_unit)) ** 2
-        for g, p in zip(turned, before)
+        (new * (trial_unit / pair_unit) - old * (model.grad_unit / pair_unit)) ** 2
+        for new, old in zip(turned, before.gradient)
     ]
-    spread = dot([p.diagonal for p in adapted], squares)
+    spread = dot(adapted.diagonal, squares)
     curved = (curvature > 0) & (spread > tiny)
     log_fit = jnp.log(jnp.where(curved, curvature, 1)) - jnp.log(jnp.where(curved, spread, 1))
     return model._replace(
         grad_unit=jnp.where(trial.accepted, trial_unit, model.grad_unit),
         steepest=steepest,
-        preconditioners=adapted,
+        preconditioner=adapted,
         log_gain=jnp.where(curved, log_fit + log_ratio, log_gain),
         memory=memory,
         next_refresh=jnp.where(refreshes, evaluations + cast(wait, jnp.int32), model.next_refresh),
@@ -155,7 +140,7 @@ def _balanced(model: Limited, refreshes: Array, *, is_first: Array) -> Limited:
 
     def balance(old: tuple[list[Array], Memory, Array]) -> tuple[list[Array], Memory, Array]:
         old_units, memory, _ = old
-        imbalance = Imbalance.of(memory)
+        imbalance = Imbalance.of(memory, model.preconditioner.member_ndims)
         is_uneven = (model.is_uneven > 0) | imbalance.is_uneven
         factors = [jnp.where(is_uneven, factor, 1) for factor in imbalance.unit_factors]
         tiny, longest = smallest_normal(model.length.dtype), longest_step(model.length.dtype)
@@ -170,25 +155,21 @@ def _balanced(model: Limited, refreshes: Array, *, is_first: Array) -> Limited:
     return model._replace(units=units, memory=memory, is_uneven=is_uneven)
 
 
-def _with_gradient(
-    preconditioners: list[Preconditioner], model: Limited, trial: Trial
-) -> list[Preconditioner]:
-    """`preconditioners`, with the gradient before `trial` turned into their bases anew."""
+def _with_gradient(old: Preconditioner, model: Limited, trial: Trial) -> Preconditioner:
+    """`old`, with the gradient before `trial` turned into its bases anew."""
     grad = masked(trial.free, model.in_units(trial.old_grad, model.grad_unit))
-    return [p._replace(gradient=p.per_axis(Basis.into, g)) for p, g in zip(preconditioners, grad)]
+    return old._replace(gradient=old.per_axis(Basis.into, grad))
 
 
 def _refreshed(
-    old: list[Preconditioner], log_gain: Array, memory: Memory
-) -> tuple[list[Preconditioner], Array]:
+    old: Preconditioner, log_gain: Array, memory: Memory
+) -> tuple[Preconditioner, Array]:
     """New bases. The step sizes get a geometric mean of 1, which `log_gain` makes up for."""
-    weights = memory.equal_weights
-    new = [p.refreshed(d, weights) for p, d in zip(old, memory.differences)]
-
-    live = [(p.gradient != 0).astype(weights.dtype) for p in new]
-    mean = dot(live, [jnp.log(p.sizes) for p in new]) / jnp.maximum(dot(live, live), 1)
-    sizes = [jnp.clip(p.sizes * jnp.exp(-mean), 1 / SIZE_RANGE, SIZE_RANGE) for p in new]
-    return [p._replace(sizes=size) for p, size in zip(new, sizes)], log_gain + mean
+    new = old.refreshed(memory.differences, memory.equal_weights)
+    live = [(g != 0).astype(g.dtype) for g in new.gradient]
+    mean = dot(live, map(jnp.log, new.sizes)) / jnp.maximum(dot(live, live), 1)
+    sizes = [jnp.clip(size * jnp.exp(-mean), 1 / SIZE_RANGE, SIZE_RANGE) for size in new.sizes]
+    return new._replace(sizes=sizes), log_gain + mean
 
 
 def proposed(
@@ -219,8 +200,7 @@ def _direction(model: Limited, origin: Origin) -> list[Array]:
     gain, free = model.gain, origin.free
 
     def precondition(vector: list[Array]) -> list[Array]:
-        blocks = zip(model.preconditioners, masked(free, vector))
-        return masked(free, [p.times(block, gain) for p, block in blocks])
+        return masked(free, model.preconditioner.times(masked(free, vector), gain))
 
     grad = masked(free, model.in_units(origin.grad, model.grad_unit))
     direction = model.memory.apply(grad, precondition, model.log_ratio)

@@ -6,16 +6,17 @@ sit in a ring, and the inverse of the triangular matrix R of the products sᵢ·
 of R, so a step needs no solve and moves no history.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
 from rpropx._accelerated.arithmetic import ratio
 from rpropx._accelerated.blocks import flattened
+from rpropx._core.branches import when_on_cpu
+from rpropx._core.vectors import dot
 
 # These keep every product of a step finite in float32. They apply to pairs of about unit size.
 _LEAST_CURVATURE = 1e-12
@@ -23,32 +24,25 @@ _LARGEST_INVERSE = 1e15
 LARGEST_LOG = 40
 _EMPTY_SQUARE = 1e-30  # It keeps the weight of an empty slot finite.
 
+Ring = list[list[Array]]
+
 
 class Memory(NamedTuple):
     """The last pairs.
 
     Attributes:
-        steps: Per block, the steps s, stacked along a new first axis.
+        steps: For each slot of the ring, the blocks of its step s.
         differences: Likewise the gradient differences y.
         inverse: R⁻¹. An empty slot has zeros in its row and column.
         log_weights: The logarithm of s·y times the ratio of the units of s and y.
         slot: Where the next pair goes.
     """
 
-    steps: list[Array]
-    differences: list[Array]
+    steps: Ring
+    differences: Ring
     inverse: Array
     log_weights: Array
     slot: Array
-
-    @classmethod
-    def empty(cls, blocks: list[Array], size: int) -> "Memory":
-        def stacked() -> list[Array]:
-            return [jnp.stack([jnp.zeros_like(block)] * size) for block in blocks]
-
-        dtype = blocks[0].dtype
-        inverse, log_weights = jnp.zeros((size, size), dtype), jnp.zeros(size, dtype)
-        return cls(stacked(), stacked(), inverse, log_weights, jnp.zeros((), jnp.int32))
 
     @property
     def is_empty(self) -> Array:
@@ -57,14 +51,14 @@ class Memory(NamedTuple):
     @property
     def equal_weights(self) -> Array:
         """For each gradient difference, the factor that gives it a length of 1."""
-        squares = sum(jnp.sum(y**2, axis=range(1, y.ndim)) for y in self.differences)
+        squares = jnp.stack([dot(y, y) for y in self.differences])
         return lax.rsqrt(squares + _EMPTY_SQUARE)
 
     def remeasured(self, factors: list[Array]) -> "Memory":
         """The same pairs, after the units were multiplied by `factors`."""
         return self._replace(
-            steps=[s / factor[None] for s, factor in zip(self.steps, factors)],
-            differences=[y * factor[None] for y, factor in zip(self.differences, factors)],
+            steps=[list(map(jnp.divide, s, factors)) for s in self.steps],
+            differences=[list(map(jnp.multiply, y, factors)) for y in self.differences],
         )
 
     def pushed(
@@ -75,17 +69,18 @@ class Memory(NamedTuple):
         A pair without positive curvature gets 0. It leaves its slot empty for the next one.
         """
 
-        def written() -> tuple[list[Array], list[Array]]:
-            return jax.tree.map(
-                lambda ring, x: lax.dynamic_update_index_in_dim(ring, x, self.slot, 0),
-                (self.steps, self.differences),
-                (s, y),
-            )
+        is_new = jnp.arange(len(self.steps), dtype=self.slot.dtype) == self.slot
+
+        def written(ring: Ring, new: list[Array]) -> Ring:
+            return [optax.tree.where(is_new[slot], new, old) for slot, old in enumerate(ring)]
 
         # Outside a branch XLA would repeat the write, on a copy of the ring, for each reader.
-        steps, differences = lax.cond(valid, written, lambda: (self.steps, self.differences))
+        steps, differences = when_on_cpu(
+            valid,
+            lambda old: (written(old[0], s), written(old[1], y)),
+            (self.steps, self.differences),
+        )
         products = _products(steps, y)
-        is_new = jnp.arange(len(products), dtype=self.slot.dtype) == self.slot
         curved = valid & (products[self.slot] > _LEAST_CURVATURE)
         curvature = jnp.where(curved, products[self.slot], 1)
 
@@ -111,10 +106,10 @@ class Memory(NamedTuple):
             log_ratio: The unit of the result over that of `grad`.
         """
         alpha = (self.inverse * _products(self.steps, grad)[None]).sum(1)
-        r = initial([g - _combine(alpha, y) for g, y in zip(grad, self.differences)])
+        r = initial(_plus(grad, -alpha, self.differences))
         weights = self._weights(log_ratio)
         beta = (self.inverse * (weights * alpha - _products(self.differences, r))[:, None]).sum(0)
-        return [x + _combine(beta, s) for x, s in zip(r, self.steps)]
+        return _plus(r, beta, self.steps)
 
     def pairs(self, log_ratio: Array) -> tuple[Array, Array]:
         """The flat steps and gradient changes, from the oldest on. An empty slot has zeros.
@@ -123,19 +118,20 @@ class Memory(NamedTuple):
         """
         # The diagonal of R⁻¹ holds 1 / (s·y) of the stored pair, and 0 for an empty slot.
         ratios = self._weights(log_ratio) * jnp.diagonal(self.inverse)
-        steps = jax.vmap(flattened)(self.steps)
-        changes = ratio(jax.vmap(flattened)(self.differences), ratios[:, None])
+        steps = jnp.stack(list(map(flattened, self.steps)))
+        changes = ratio(jnp.stack(list(map(flattened, self.differences))), ratios[:, None])
         return jnp.roll(steps, -self.slot, axis=0), jnp.roll(changes, -self.slot, axis=0)
 
     def _weights(self, log_ratio: Array) -> Array:
         return jnp.exp(jnp.minimum(self.log_weights - log_ratio, LARGEST_LOG))
 
 
-def _products(rings: list[Array], blocks: list[Array]) -> Array:
-    terms = (jnp.tensordot(ring, x, x.ndim) for ring, x in zip(rings, blocks))
-    return sum(terms, jnp.zeros((), blocks[0].dtype))
+def _products(ring: Ring, vector: list[Array]) -> Array:
+    return jnp.stack([dot(slot, vector) for slot in ring])
 
 
-def _combine(weights: Array, ring: Array) -> Array:
-    # Spelled out, so that it fuses into the loop that uses it.
-    return functools.reduce(jnp.add, (weights[i] * ring[i] for i in range(len(ring))))
+def _plus(vector: list[Array], weights: Array, ring: Ring) -> list[Array]:
+    """`vector`, plus the weighted sum of the slots."""
+    for weight, slot in zip(jnp.unstack(weights), ring):
+        vector = optax.tree.add_scale(vector, weight, slot)
+    return vector
