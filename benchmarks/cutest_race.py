@@ -56,13 +56,14 @@ def targets(peer_curves, *other_curves):
     return {share: curves.target_at(loss, peer_curves, miss=MISS) for share, loss in losses.items()}
 
 
-def our_curve(contest, optimizer):
+def our_curve(contest):
     """Step from Python, so that problems of one size share a compiled update."""
     evaluate, (x,) = _compiled(contest.problem.loss), contest.starts
-    state, losses = optimizer.init(x), []
+    bounds = contest.problem.bounds
+    state, losses = rpropx.accelerated_rprop(bounds=bounds).init(x), []
     for _ in range(BUDGET):
         value, grad = evaluate(x)
-        x, state = _step(optimizer, x, state, value, grad)
+        x, state = _step(bounds, x, state, value, grad)
         losses.append(value)
     return curves.best_so_far(jax.device_get(losses), BUDGET)
 
@@ -74,8 +75,8 @@ def _compiled(loss):
 
 
 @jax.jit
-def _step(optimizer, x, state, value, grad):
-    update, state = optimizer.update(grad, state, x, value=value)
+def _step(bounds, x, state, value, grad):
+    update, state = rpropx.accelerated_rprop(bounds=bounds).update(grad, state, x, value=value)
     return optax.apply_updates(x, update), state
 
 
@@ -95,7 +96,7 @@ def report(names, *, cache, peers_only):
         this = contest(name, cache)
         bounds, ours = this.problem.bounds, {}
         if not peers_only:
-            ours[OURS] = our_curve(this, rpropx.accelerated_rprop(bounds=bounds))
+            ours[OURS] = our_curve(this)
         for share, kinds in results.items():
             kinds["Free" if bounds is None else "Bounded"][name] = evaluations(this, ours, share)
     for share, kinds in results.items():

@@ -58,4 +58,5 @@ def test_notebook(path):
     notebook = nbformat.read(path, as_version=4)
     committed = figures(notebook)
     env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    assert figures(NotebookClient(notebook, timeout=600).execute(env=env)) == committed > 0
+    client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}})
+    assert figures(client.execute(env=env)) == committed > 0
