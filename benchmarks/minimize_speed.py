@@ -1,9 +1,8 @@
 """`minimize` on small fits, beside SciPy's L-BFGS-B and Optimistix's BFGS. Part of speed.py."""
 
-import contextlib
-import io
 import time
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -59,13 +58,8 @@ def solvers(loss, x0, data):
             objective, x0, jac=True, method="L-BFGS-B", options=options
         ).x
 
-    def ours(**options):
-        with contextlib.redirect_stderr(io.StringIO()):
-            return np.asarray(rpropx.minimize(loss, x0, args=(data,), gtol=GTOL, **options).params)
-
     return {
-        "minimize": ours,
-        "with a bar": lambda: ours(progress=True),
+        "minimize": lambda: np.asarray(rpropx.minimize(loss, x0, args=(data,), gtol=GTOL).params),
         "SciPy": with_scipy,
         "Optimistix": lambda: np.asarray(
             optimistix.minimise(loss, bfgs, jnp.asarray(x0), data).value
@@ -81,21 +75,64 @@ def first_call(solve):
 
 def main():
     with jax.enable_x64():
-        single_fits()
-    many_fits()
+        speeds = single_fits() | an_ode()
+    return speeds | many_fits()
 
 
 def single_fits():
-    print(f"Float64, to a gradient of {GTOL}: repeated call in ms (first call in s).\n")
-    print(table.header("Problem, size", *solvers(decay, None, 0), "SciPy over minimize"))
+    rows = {}
     for title, (loss, x0, data) in problems(np.random.default_rng(0)).items():
         calls = solvers(loss, x0, data)
         first = {name: first_call(solve) for name, solve in calls.items()}
         for name in ("minimize", "SciPy"):
             assert np.abs(jax.grad(loss)(calls[name](), data)).max() <= GTOL
-        seconds = steps.median_seconds(calls, 9)
-        cells = [f"{1e3 * seconds[name]:.2f} ({first[name]:.2f})" for name in calls]
-        print(table.row(title, *cells, seconds["SciPy"] / seconds["minimize"]))
+        rows[title] = first, steps.median_seconds(calls, rounds=15, burst=10)
+    firsts, repeats = zip(*rows.values())
+
+    def speed(times, peer):
+        return table.geometric_mean([seconds[peer] / seconds["minimize"] for seconds in times])
+
+    for heading, times, unit in [
+        ("A repeated call, ms", repeats, 1e-3),
+        ("First call, s", firsts, 1),
+    ]:
+        print(table.header(heading, *calls))
+        for title, seconds in zip(rows, times):
+            print(table.row(title, *(own / unit for own in seconds.values())))
+        print()
+    return {
+        "A repeated small fit (SciPy)": speed(repeats, "SciPy"),
+        "A repeated small fit (Optimistix)": speed(repeats, "Optimistix"),
+        "Its first call (Optimistix)": speed(firsts, "Optimistix"),
+    }
+
+
+def lotka_volterra(rates):
+    def field(_, y, rates):
+        return jnp.array([rates[0] - rates[1] * y[1], rates[3] * y[0] - rates[2]]) * y
+
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(field),
+        diffrax.Tsit5(),
+        t0=0,
+        t1=4,
+        dt0=0.1,
+        y0=jnp.array([10.0, 5.0]),
+        args=rates,
+        saveat=diffrax.SaveAt(ts=TIMES),
+        stepsize_controller=diffrax.PIDController(rtol=1e-5, atol=1e-7),
+        throw=False,
+    )
+    return ((solution.ys - 5) ** 2).mean()
+
+
+def an_ode():
+    rates = jnp.array([1.1, 0.4, 0.4, 0.1])
+    alone = first_call(lambda: jax.jit(jax.value_and_grad(lotka_volterra))(rates))
+    jax.clear_caches()
+    ours = first_call(lambda: rpropx.minimize(lotka_volterra, rates, max_steps=1))
+    print(f"Compiling a Diffrax loss takes {alone:.1f} s, and {ours:.1f} s in `minimize`.\n")
+    return {"Compiling minimize of a Diffrax loss (its gradient alone)": alone / ours}
 
 
 def many_fits():
@@ -108,11 +145,12 @@ def many_fits():
         "Optimistix": lambda y: optimistix.minimise(decay, bfgs, x0, y, throw=False).value,
     }
     fits = {name: jax.jit(jax.vmap(fit)) for name, fit in fits.items()}
-    seconds = steps.median_seconds(
-        {n: lambda f=f: f(data).block_until_ready() for n, f in fits.items()}, 3, 1
-    )
-    print("\n10,000 decay curves under `vmap`, float32.\n")
-    print(table.header("Solver", "seconds", "largest gradient"))
+    calls = {name: lambda fit=fit: fit(data).block_until_ready() for name, fit in fits.items()}
+    first = {name: first_call(call) for name, call in calls.items()}
+    seconds = steps.median_seconds(calls, rounds=3, burst=1)
+    print(table.header("10,000 decay curves", "Repeated, s", "First call, s", "Largest gradient"))
     for name, fit in fits.items():
         largest = jnp.abs(jax.vmap(jax.grad(decay))(fit(data), data)).max()
-        print(table.row(name, seconds[name], f"{largest:.1e}"))
+        print(table.row(name, seconds[name], first[name], f"{largest:.1e}"))
+    speed = seconds["Optimistix"] / seconds["minimize, gtol=1e-4"]
+    return {"10,000 fits under vmap, to a like gradient (Optimistix)": speed}

@@ -38,6 +38,9 @@ def convnet(channels):
     return [shape for a, b in pairs for shape in ((3, 3, a, b), (b,), (b,))]
 
 
+MODEL = transformer(160, 3, 3001)  # It has 1.4 million parameters.
+
+
 def size_of(shapes):
     return sum(int(np.prod(shape)) for shape in shapes)
 
@@ -46,8 +49,7 @@ def random_tree(shapes, dtype, seed):
     rng = np.random.default_rng(seed)
 
     def leaf(shape):
-        x = rng.standard_normal(shape, np.float32)
-        return jnp.asarray(x + 1j * x[::-1] if dtype == "complex64" else x, dtype)
+        return jnp.asarray(rng.standard_normal(shape, np.float32), dtype)
 
     return [leaf(shape) for shape in shapes]
 
@@ -102,12 +104,12 @@ def stepping(optimizer, params, gradients, mode="donated", clip=None):
     return call
 
 
-def torch_stepping(params, gradients, foreach):
+def torch_stepping(params, gradients):
     import torch
 
     tensors = [torch.tensor(np.asarray(x)) for x in params]
     gradients = [[torch.tensor(np.asarray(g)) for g in tree] for tree in gradients]
-    optimizer, calls = torch.optim.Rprop(tensors, foreach=foreach), 0
+    optimizer, calls = torch.optim.Rprop(tensors, foreach=True), 0
 
     def call():
         nonlocal calls

@@ -1,4 +1,7 @@
-"""Jitted, donated `update` + `apply_updates` in float32: speed over `optax.rprop` in the same run.
+"""Jitted, donated `update` + `apply_updates` in float32, beside the peers in the same run.
+
+Ours is the geometric mean of the four elementwise Rprops, which are nearly the same code. PyTorch
+takes part if it is installed, in its faster `foreach` form.
 
 Run: python benchmarks/update_speed.py
 """
@@ -20,24 +23,28 @@ TREES = {
     "small transformer": steps.transformer(256, 4, 8191),
     "transformer": steps.transformer(384, 6, 24_001),
 }
-NAMES = [*steps.OURS[:4], "optax.sgd"]
+ELEMENTWISE = steps.OURS[:4]
 
 
 def main():
     print(table.machine(), "\n")
-    torches = {"torch": False, "torch foreach": True} if importlib.util.find_spec("torch") else {}
-    print(table.header("Tree", "parameters", "optax.rprop, ms", *NAMES, *torches))
-    rows = []
-    for name, shapes in TREES.items():
+    has_torch = importlib.util.find_spec("torch") is not None
+    peers = ["optax.rprop", *["torch"] * has_torch]
+    speeds = (f"Speed over {peer}" for peer in peers)
+    print(table.header("Tree", "Millions of parameters", "Ours, ms", *speeds))
+    rows, optimizers = [], steps.optimizers()
+    for title, shapes in TREES.items():
         params, *gradients = (steps.random_tree(shapes, "float32", seed) for seed in range(4))
-        optimizers = steps.optimizers()
         calls = {
-            n: steps.stepping(optimizers[n], params, gradients) for n in ["optax.rprop", *NAMES]
+            name: steps.stepping(optimizers[name], params, gradients)
+            for name in ["optax.rprop", *ELEMENTWISE]
         }
-        calls |= {n: steps.torch_stepping(params, gradients, each) for n, each in torches.items()}
-        peer, *seconds = steps.median_seconds(calls, rounds=7).values()
-        rows.append([peer / s for s in seconds])
-        print(table.row(name, f"{steps.size_of(shapes):,}", 1e3 * peer, *rows[-1]), flush=True)
+        if has_torch:
+            calls["torch"] = steps.torch_stepping(params, gradients)
+        seconds = steps.median_seconds(calls, rounds=5, burst=3)
+        ours = table.geometric_mean([seconds[name] for name in ELEMENTWISE])
+        rows.append([seconds[peer] / ours for peer in peers])
+        print(table.row(title, f"{steps.size_of(shapes) / 1e6:.1f}", 1e3 * ours, *rows[-1]))
     print(table.row("**geometric mean**", "", "", *table.geometric_mean(rows)))
     if jax.default_backend() != "cpu":
         bandwidth()
