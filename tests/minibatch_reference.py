@@ -11,6 +11,10 @@ def along(matrix, x, axis):
     return np.moveaxis(np.tensordot(matrix, x, (1, axis)), 0, axis)
 
 
+def root_mean_square(x):
+    return np.sqrt(np.mean(x**2))
+
+
 class AxisBasis:
     def __init__(self, length, rank):
         self.rank, self.is_partial, self.has_turned = rank, rank < length, False
@@ -49,67 +53,90 @@ class Reference:
         self.bases = {axis: AxisBasis(params.shape[axis], rank) for axis, rank in ranks.items()}
         self.weight_decay, self.t, self.window_start = weight_decay, 0, 0
         self.rms, self.last_movement = np.zeros_like(params), np.zeros_like(params)
-        self.first_norm, self.peak = np.linalg.norm(params), 0
-        lowest = learning_rate / 5 if params.ndim > 1 else learning_rate
-        self.sizes = np.full_like(params, np.clip(self.limit(), lowest, learning_rate))
+        self.rate, self.peaks, self.floor = learning_rate, np.zeros_like(params), 1
+        self.window_scale = root_mean_square(params)
+        self.sizes = np.full_like(params, self.full_size() / (10 if params.any() else 40))
 
     def step(self, grad):
         if self.t - self.window_start >= 70 + 0.03 * self.t:
             self.end_window()
+        elif self.window_start == 0:
+            self.open(grad)
         self.t += 1
         direction = self.direction(grad)
-        self.peak = max(self.peak, np.abs(direction).max())
         # 3. The fast iterate.
-        sizes = min(self.t / 20, 1) * self.sizes
-        self.fast = self.fast - sizes * (direction + self.weight_decay * self.params)
+        self.fast = self.fast - self.sizes * (direction + self.weight_decay * self.params)
         # 4. The average and the parameters.
         self.average = self.average + 8 / (self.t + 7) * (self.fast - self.average)
         self.params = 0.9 * self.average + 0.1 * self.fast
-        self.learn_bases(grad)
         return self.params
 
+    def movement(self):
+        return np.where(self.peaks > 0, self.fast - self.window_origin, 0)
+
+    def full_size(self):
+        scale = max(root_mean_square(self.params), 0 if self.window_scale else 0.25)
+        return np.clip(self.rate, min(self.rate, 0.08) * scale, max(4 * self.rate, 0.08) * scale)
+
+    def open(self, grad):
+        # 6. The first window.
+        distance = root_mean_square(self.movement())
+        earned = 1.4 * distance / np.sqrt(max(np.mean(grad != 0), 1 / 8) * (self.t + 1))
+        self.sizes = np.maximum(self.sizes, min(earned, self.full_size()))
+
     def direction(self, grad):
+        self.learn_bases(grad)
         # 1. Into the bases.
         for axis, basis in self.bases.items():
             grad = along(basis.matrix.T, grad, axis)
         # 2. Over the RMS, and out of the bases.
         rms = np.where(self.rms > 0, self.rms, np.abs(grad))
+        if self.t == 2:
+            rms = np.where(grad != 0, np.minimum(rms, 10 * np.abs(grad)), rms)
         size = np.minimum(np.abs(grad), 10 * rms)
         weight = (1 + 3 / (1 + self.t / 1000)) / (self.t + 4)
         self.rms = np.maximum(np.sqrt((1 - weight) * rms**2 + weight * size**2), size / 5)
-        damping = 1e-5 * self.rms.max() if self.bases else 0
-        clipped = np.clip(grad, -5 * self.rms, 5 * self.rms)
-        direction = clipped / np.where(self.rms > 0, self.rms + damping, 1)
+        direction = np.clip(grad / np.where(self.rms > 0, self.rms, 1), -5, 5)
+        peaks = np.where(grad != 0, np.abs(direction) + 2.0**-14, 0)
+        self.peaks = np.maximum(self.peaks, np.float16(peaks))
         for axis, basis in self.bases.items():
             direction = along(basis.matrix, direction, axis)
         return direction
 
     def learn_bases(self, grad):
-        # 5. The covariances, and at square numbers their eigenvectors.
-        for axis, basis in self.bases.items():
-            basis.observe(grad, axis)
-        if self.bases and np.sqrt(self.t).is_integer():
+        # 5. After a square number of steps the bases turn, and some gradients are observed.
+        if self.bases and self.t > 1 and np.sqrt(self.t - 1).is_integer():
             squares = self.rms**2
             for axis, basis in self.bases.items():
                 squares = along(basis.turn(), squares, axis)
             self.rms = np.sqrt(np.maximum(squares, (1e-5 * self.rms.max()) ** 2))
+        if self.t % np.clip(round(np.sqrt(self.t)) // 2, 1, 4) == 0:
+            for axis, basis in self.bases.items():
+                basis.observe(grad, axis)
 
     def end_window(self):
-        movement = self.fast - self.window_origin
-        # 6. The sign rule.
+        movement, length = self.movement(), self.t - self.window_start
+        speed, scale = movement / (length * self.sizes), root_mean_square(self.params)
+        # 7. The sign rule, steady movement and rattling.
         agreement = np.sign(movement) * np.sign(self.last_movement)
         own = np.log(np.select([agreement > 0, agreement < 0], [1.3, 0.75], 1))
         factor = np.where(movement != 0, np.exp(0.3 * own + 0.7 * own.mean()), 1)
-        # 7. Steady movement.
-        is_steady = np.abs(movement) > 0.5 * (self.t - self.window_start) * self.sizes
-        sizes = np.where(is_steady, 3, factor) * self.sizes
+        sizes = np.where(np.abs(speed) > 0.5, 3, factor) * self.sizes
+        if np.linalg.norm(length * speed) < np.linalg.norm(self.peaks) / 3:
+            sizes = np.where(movement != 0, sizes / 2, sizes)
         # 8. The limit.
-        self.sizes = np.minimum(sizes, np.maximum(self.limit(), 0.75 * self.sizes))
-        # 9. A bad start.
-        if np.linalg.norm(self.params) < self.first_norm and 0 < self.peak < 1:
-            self.rms = self.peak * self.rms
-        self.peak = 0
-        self.last_movement, self.window_origin, self.window_start = movement, self.fast, self.t
+        limit = 0.08 * scale / np.sqrt(1 + self.t / 10_000)
+        self.sizes = np.minimum(sizes, np.maximum(limit, 0.75 * self.sizes))
+        # 9. The whole model forgets.
+        level = root_mean_square(self.peaks[self.peaks > 0])
+        floor = min(self.floor * (self.window_scale / scale) ** 100, 1)
+        if np.linalg.norm(speed) > 0.2 * np.linalg.norm(self.peaks):
+            floor = 1
+        factor, restored = min(level / max(floor, 1e-300), 1), np.clip(level, floor, 1)
+        self.floor = max(floor, restored**2, restored / 10)
+        # 10. Single coordinates forget.
+        own = np.clip(self.peaks / factor / self.floor, np.exp(-10 * length / self.t), 1)
+        self.rms = self.rms * factor * np.where(self.peaks > 0, own, 1)
 
-    def limit(self):
-        return 0.08 * np.sqrt(np.mean(self.params**2) / (1 + self.t / 10_000))
+        self.peaks, self.window_scale = np.zeros_like(self.peaks), scale
+        self.last_movement, self.window_origin, self.window_start = movement, self.fast, self.t

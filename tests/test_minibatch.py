@@ -1,6 +1,7 @@
 """What is particular to `minibatch_rprop`."""
 
 import math
+import re
 
 import chex
 import jax
@@ -13,6 +14,7 @@ from minibatch_reference import Reference
 from support import bowl, feed, slow, start, train
 
 import rpropx
+from rpropx._core.basis import Basis
 from rpropx._minibatch.bases import ranks
 
 
@@ -61,13 +63,13 @@ def test_nan_undoes_the_last_move_of_its_coordinate_once():
     grads[10:, 0] = np.nan
     updates, _, states = feed(rpropx.minibatch_rprop(), jnp.zeros(2), grads)
     assert updates[10, 0] == -updates[9, 0] > 0 and updates[11, 0] == 0 and updates[11, 1] < 0
-    np.testing.assert_allclose(states.step_sizes[-1], [0.015, 0.02], rtol=1e-6)
+    assert states.step_sizes[10, 0] < 0.8 * states.step_sizes[10, 1]
 
 
 @pytest.mark.parametrize(
     "shape, expected_ranks",
     [
-        ((4, 3), {0: 2, 1: 3}),
+        ((4, 3), {0: 1, 1: 3}),
         pytest.param((7,), {}, marks=slow),
         pytest.param((2, 1, 3, 12), {0: 2, 2: 3, 3: 2}, marks=slow),
     ],
@@ -165,14 +167,64 @@ def test_lookahead_resets_the_state_in_a_compiled_loop():
 
 
 @pytest.mark.parametrize(
-    "shape, most",
-    [((64, 64), 38), ((96, 97), 38), ((3, 3, 64, 64), 24), ((8, 8), 38), ((10**6, 64), 21.01)],
+    "shape, dtype, most",
+    [
+        ((64, 64), "float32", 37),
+        ((64, 64), "bfloat16", 40),
+        ((96, 97), "bfloat16", 40),
+        ((3, 3, 64, 64), "float32", 26),
+        ((8, 8), "float32", 37),
+        ((10**6, 64), "float32", 23.01),
+    ],
     ids=str,
 )
-def test_bytes_per_parameter(shape, most):
-    state = jax.eval_shape(rpropx.minibatch_rprop().init, jax.ShapeDtypeStruct(shape, "float32"))
+def test_bytes_per_parameter(shape, dtype, most):
+    state = jax.eval_shape(rpropx.minibatch_rprop().init, jax.ShapeDtypeStruct(shape, dtype))
     used = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state))
     assert used < most * math.prod(shape)
+
+
+def lowered_update(shapes):
+    optimizer = rpropx.minibatch_rprop()
+
+    def step(params, state, grads):
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    state = jax.eval_shape(optimizer.init, params)
+    return jax.jit(step, donate_argnums=(0, 1)).lower(params, state, params)
+
+
+@slow
+@pytest.mark.usefixtures("cpu_devices")
+def test_an_ordinary_step_writes_only_the_state_and_the_parameters():
+    every_step = lowered_update([(100_003,)]).compile().as_text().split("\nENTRY")[1]
+    written = re.findall(r"= f\d+\[100003\]\S* (fusion|copy)\(", every_step)
+    assert "copy" not in written and 0 < len(written) <= 6
+
+
+def test_alike_layers_share_their_factorizations():
+    few, many = (lowered_update([(12, 8)] * n).as_text() for n in (2, 6))
+    factorization = re.compile(r"call @qr")
+    assert 0 < len(factorization.findall(few)) == len(factorization.findall(many))
+
+
+@slow
+def test_under_vmap_the_bases_turn_no_more_often(monkeypatch):
+    turns, turned = [], Basis.turned
+
+    def counted(basis, decay):
+        jax.debug.callback(lambda: turns.append(None))
+        return turned(basis, decay)
+
+    monkeypatch.setattr(Basis, "turned", counted)
+    optimizer, params = rpropx.minibatch_rprop(), jnp.ones((2, 6, 6))
+    update, state = jax.jit(jax.vmap(optimizer.update)), jax.vmap(optimizer.init)(params)
+    for _ in range(30):
+        _, state = update(params, state, params)
+    jax.effects_barrier()
+    assert len(turns) == len([1, 4, 9, 16, 25])
 
 
 def test_which_axes_learn_a_basis():
@@ -197,11 +249,14 @@ def test_a_bounded_matrix_ends_at_the_constrained_minimum():
 
 
 @slow
-@pytest.mark.parametrize("sign", [1, -1], ids=["shrinking weights", "growing weights"])
-def test_only_shrinking_weights_forget_large_gradients(sign, x64):
-    params = np.array([3.0, 4.0])
-    grads = sign * np.where(np.arange(300)[:, None] < 10, [1e6, 1e7], 1)
-    _, path, states = feed(rpropx.minibatch_rprop(), params, grads)
-    assert (states.grad_rms[-1, 1] < 20) if sign > 0 else (states.grad_rms[-1, 1] > 1e4)
-    reference = Reference(params, {})
-    np.testing.assert_allclose(path, [reference.step(grad) for grad in grads], 1e-6)
+def test_forgets_as_the_reference_does(x64):
+    """First all gradients fall, then those of one coordinate, and at last noise becomes a slope."""
+    rng, t = np.random.default_rng(0), np.arange(900)[:, None]
+    grads = rng.standard_normal((900, 6)) * np.where(t < 200, 1e4, 1)
+    grads[400:, 0] /= 1e3
+    grads[600:] = 1e-3 * (1 + 0.1 * grads[600:])
+    grads[:, 1] *= t[:, 0] % 150 == 0
+    for params in (np.linspace(1, 2, 6), np.zeros(6)):
+        reference = Reference(params, {})
+        path = feed(rpropx.minibatch_rprop(), params, grads)[1]
+        np.testing.assert_allclose(path, [reference.step(grad) for grad in grads], 1e-6, 1e-9)

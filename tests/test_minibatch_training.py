@@ -122,18 +122,3 @@ def test_the_basis_undoes_correlated_inputs():
         return loss(w, slice(None))
 
     assert final_loss(basis=True) < 0.5 * final_loss(basis=False)
-
-
-def test_a_start_with_huge_gradients_is_forgotten():
-    rng = np.random.default_rng(0)
-    x, truth = jnp.array(rng.standard_normal((2000, 10))), rng.normal(0, 0.3, 10)
-    counts = jnp.array(rng.poisson(np.exp(x @ truth)))
-
-    def loss(params, rows):
-        log_rates = x[rows] @ params[0] + params[1]
-        return (jnp.exp(log_rates) - counts[rows] * log_rates).mean()
-
-    first = jnp.array(rng.normal(0, 3, 10)), jnp.zeros(())
-    [(w, _)] = snapshots(loss, first, [10_000], rows=2000, batch=32)
-    assert loss(first, slice(None)) > 1e10
-    np.testing.assert_allclose(w, truth, atol=0.08)

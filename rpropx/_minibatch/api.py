@@ -30,8 +30,9 @@ def minibatch_rprop(
     For full batches use `accelerated_rprop`; docs/choosing.md compares the optimizers.
 
     Args:
-        learning_rate: The first step size: a number, or a pytree like the parameters. It is reached
-            over the first 20 steps. A matrix of small entries starts with less, down to a fifth.
+        learning_rate: The step size that the first window works up to, from a tenth of it: a
+            number, or a pytree like the parameters. A leaf whose entries are far below or above 1
+            gets one in proportion to them. Lower it to fine-tune more gently.
         weight_decay: Decoupled weight decay, on the scale of `optax.adamw`'s: each step also takes
             its step size times `weight_decay` times the parameter off.
         mask: Which leaves decay, as in `optax.adamw`: a pytree of booleans like the parameters, a
@@ -60,12 +61,14 @@ def minibatch_rprop(
     """
     if not isinstance(basis, bool):
         raise TypeError(f"`basis` must be True or False, but got {basis!r}.")
+    weight_decay = checks.non_negative("weight_decay", weight_decay, fix="Try 0.01, or 0.")
+    is_plain_zero = isinstance(weight_decay, int | float) and weight_decay == 0
     rule = Minibatch(
         name="minibatch_rprop",
         needs_value=False,
         learning_rate=checks.learning_rate(learning_rate),
         bounds=check_bounds(bounds),
-        weight_decay=checks.non_negative("weight_decay", weight_decay, fix="Try 0.01, or 0."),
+        weight_decay=None if is_plain_zero else weight_decay,  # Without it, a step reads less.
         mask=check_mask(mask),
         learns_bases=basis,
     )

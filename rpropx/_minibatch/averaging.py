@@ -10,15 +10,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._core.packing import RESTED, Step, pack, unpack
-from rpropx._core.precision import cast, clip_to_finite, rounded, widen
+from rpropx._core.precision import cast, clip, clip_to_finite, rounded, widen
 from rpropx._core.recovery import Recovery, input_failed
 from rpropx._core.rule import Part
 from rpropx._core.step_size import longest_step
-from rpropx._core.xla import after
 from rpropx._minibatch.state import UNDOING, WAITING, is_running
 from rpropx._minibatch.windows import ADAPTATION
 
-_WARM_UP = 20  # The step sizes are phased in over this many steps, while the RMS is a rough guess.
 _RECENCY = 8  # The average spans about the last eighth of the run.
 _LEAD = 0.1  # The parameters are this share of the way from the average to the fast iterate.
 
@@ -32,9 +30,8 @@ class Motion(NamedTuple):
     remainder: Any  # It is `None` unless the part has half precision.
 
 
-def fast_iterate(part: Part, motion: Motion) -> Array:
-    held_back = 0 if motion.remainder is None else motion.remainder
-    return widen(part.param) + (1 - _LEAD) * motion.offset + held_back
+def fast_iterate(param: Array, offset: Array, remainder: Array | None) -> Array:
+    return widen(param) + (1 - _LEAD) * offset + (0 if remainder is None else remainder)
 
 
 @jax.jit
@@ -46,24 +43,23 @@ def moved(
     packed = _recovered(part, old)
     step, longest = unpack(packed), longest_step(part.param.dtype)
 
-    # However long the step, the decay takes no more than the whole parameter off.
-    size = jnp.minimum(count / _WARM_UP, 1) * step.size
-    descent = size * direction + jnp.minimum(size * decay, 1) * widen(part.param)
-    descent = jnp.where(is_running(step), jnp.clip(descent, -longest, longest), 0)
+    descent = step.size * direction
+    if decay is not None:
+        # However long the step, the decay takes no more than the whole parameter off.
+        descent += jnp.minimum(step.size * decay, 1) * widen(part.param)
 
     pull = _RECENCY / (count + _RECENCY - 1)
-    move = (1 - _LEAD) * pull * old.offset - (_LEAD + (1 - _LEAD) * pull) * descent
-    move = part.box.cut(part.param, jnp.clip(move, -longest, longest))
-    move = jnp.where(step.kind == WAITING, 0, move)
-    move = jnp.where(step.kind == UNDOING, -old.prev_update, move)
+    offset_share, descent_share = (1 - _LEAD) * pull, _LEAD + (1 - _LEAD) * pull
+    drift = offset_share * old.offset
+    move = part.box.cut(part.param, clip(drift - descent_share * descent, -longest, longest))
+    move = jnp.where(is_running(step), move, jnp.where(step.kind == UNDOING, -old.prev_update, 0))
 
+    # Reading the descent back from the move saves storing it, and leaves out what a face cut off.
+    offset = (1 - pull) * (old.offset - (drift - move) * (1 / descent_share))
     # After a NaN the fast iterate retreats towards the average, where the loss was defined.
-    kept = jnp.where(is_running(step), 1 - pull, ADAPTATION.eta_minus)
-    offset = -kept * part.box.projected_gradient(part.param, descent - old.offset)
-    # The new offset overwrites the old one, which `move` has to read first.
-    new = old._replace(packed=packed, offset=after(offset, move), prev_update=move)
-    # The new parameter overwrites the old one, which the offset has to read first.
-    move = after(move, new.offset)
+    offset = jnp.where(is_running(step), offset, ADAPTATION.eta_minus * old.offset)
+    offset = -part.box.projected_gradient(part.param, -offset)
+    new = old._replace(packed=packed, offset=offset, prev_update=move)
     return (move, new) if old.remainder is None else _in_half_precision(part, move, new)
 
 
@@ -74,7 +70,7 @@ def _recovered(part: Part, old: Motion) -> Array:
     recovery = Recovery(failed=input_failed(part.grad), moved=has_moved)
     kind = jnp.where(is_running(last), last.kind, RESTED)
     kind = jnp.where(recovery.undo, UNDOING, jnp.where(recovery.failed, WAITING, kind))
-    size = ADAPTATION(last.size, shrink=recovery.undo, param=part.param)
+    size = ADAPTATION(last.size, shrink=recovery.undo)
     return pack(Step(size=size, downward=last.downward, kind=kind))
 
 

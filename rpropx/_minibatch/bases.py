@@ -4,20 +4,28 @@ These rules decide the length of a saved state's `bases`, so they cannot change 
 """
 
 import math
+from collections import defaultdict
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from rpropx._core.basis import Basis
 from rpropx._core.sharding import keep_whole
+from rpropx._minibatch.stacks import unstacked
+from rpropx._minibatch.state import widest_dtype
 
 # The bases of one part, by the axis that each turns.
 Bases = dict[int, Basis]
+# The bases of all parts by their length and rank. Those that share both are stacked.
+Stacks = dict[tuple[int, int], Basis]
 
 _FULL_AXIS = 64  # An axis up to this long gets a full basis, if the memory allows.
 _LEADING = 32  # A longer one learns at most this many leading directions.
-_FLOATS_PER_PARAMETER = 4  # A leaf's bases may take this much memory, in equal shares.
+# A leaf's bases may take this much memory, in equal shares. That keeps the whole state under 40
+# bytes per parameter, also in half precision.
+_FLOATS_PER_PARAMETER = 3.25
 # An axis this many times longer than all the others together lists the rows of a table. Rows are
 # seen one at a time, so they have little to say about each other.
 _TABLE_RATIO = 32
@@ -29,7 +37,7 @@ def ranks(shape: tuple[int, ...]) -> dict[int, int]:
     size, lengths = math.prod(shape), {axis: n for axis, n in enumerate(shape) if n > 1}
     if len(lengths) < 2 or max(shape) > _HUGE_AXIS:
         return {}
-    floats = _FLOATS_PER_PARAMETER * size // len(lengths)
+    floats = int(_FLOATS_PER_PARAMETER * size) // len(lengths)
 
     def rank(length: int) -> int:
         # A full basis is two square arrays, and a partial one is three of `length` × rank.
@@ -43,38 +51,56 @@ def ranks(shape: tuple[int, ...]) -> dict[int, int]:
 
 
 class Storage:
-    """Converts between the bases of all parts and one vector.
+    """Converts between the bases of each part, their stacks, and one vector.
 
     To `optax.tree.map_params`, a field is either shaped like the parameters or a single array. The
     vector ends in a spare 0, because Orbax refuses empty arrays.
-
-    Attributes:
-        first: The bases of each part before any learning, which are its own axes.
     """
 
     def __init__(self, parts: list[Array], *, learns: bool):
-        self._dtype = jnp.dtype(f"float{8 * max([4, *(part.dtype.itemsize for part in parts)])}")
-        self.first = [self._own_axes(part.shape) if learns else {} for part in parts]
+        self._dtype, self._count = widest_dtype(parts), len(parts)
+        # For each stack, the part and the axis of each of its bases.
+        self._owners: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
+        for i, part in enumerate(parts if learns else []):
+            for axis, rank in ranks(part.shape).items():
+                self._owners[part.shape[axis], rank].append((i, axis))
 
-    def flattened(self, bases: list[Bases]) -> Array:
-        return keep_whole(ravel_pytree(self._with_spare(bases))[0])
+    @property
+    def parts_with_bases(self) -> list[int]:
+        return sorted({i for owners in self._owners.values() for i, _ in owners})
 
-    def unflattened(self, vector: Array) -> list[Bases]:
-        first, unravel = ravel_pytree(self._with_spare(self.first))
-        if vector.shape != first.shape:
-            raise ValueError(
-                "This state was made with another `basis`. Pass the same one to `minibatch_rprop`."
-            )
+    def first(self) -> Array:
+        """The vector before any learning, when the bases of each part are its own axes."""
+        return self.flattened(self._own_axes())
+
+    def flattened(self, stacks: Stacks) -> Array:
+        return keep_whole(ravel_pytree(self._with_spare(stacks))[0])
+
+    def unflattened(self, vector: Array) -> Stacks:
+        _, unravel = ravel_pytree(self._with_spare(self._own_axes()))
         return unravel(keep_whole(vector))[0]
 
-    def _own_axes(self, shape: tuple[int, ...]) -> Bases:
+    def by_part(self, stacks: Stacks) -> list[Bases]:
+        bases: list[Bases] = [{} for _ in range(self._count)]
+        for shape, owners in self._owners.items():
+            for (i, axis), basis in zip(owners, unstacked(stacks[shape])):
+                bases[i][axis] = basis
+        return bases
+
+    def stacked(self, bases: list[Bases]) -> Stacks:
         return {
-            axis: Basis.identity(shape[axis], rank, self._dtype)
-            for axis, rank in ranks(shape).items()
+            shape: jax.tree.map(lambda *xs: jnp.stack(xs), *(bases[i][axis] for i, axis in owners))
+            for shape, owners in self._owners.items()
         }
 
-    def _with_spare(self, bases: list[Bases]) -> tuple[list[Bases], Array]:
-        return bases, jnp.zeros((), self._dtype)
+    def _own_axes(self) -> Stacks:
+        def stack(shape: tuple[int, int], height: int) -> Basis:
+            return jax.vmap(lambda: Basis.identity(*shape, self._dtype), axis_size=height)()
+
+        return {shape: stack(shape, len(owners)) for shape, owners in self._owners.items()}
+
+    def _with_spare(self, stacks: Stacks) -> tuple[Stacks, Array]:
+        return stacks, jnp.zeros((), self._dtype)
 
 
 def holds_any(vector: Array) -> bool:

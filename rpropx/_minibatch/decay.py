@@ -19,13 +19,13 @@ def check_mask(mask: Any) -> PyTree:
 
 
 def decay_rates(weight_decay: Any, mask: PyTree, layout: Layout, params: list[Array]) -> list[Any]:
-    """The weight decay of each part of the parameters."""
+    """The weight decay of each part of the parameters, or `None` where there is none."""
     if not params:
         return []
     tree = layout.join(params)
     flags = _booleans(mask(tree)) if isinstance(mask, Partial) else mask
     return [
-        0.0 if flag is None else jnp.where(flag, weight_decay, 0)
+        None if flag is None or weight_decay is None else jnp.where(flag, weight_decay, 0)
         for flag in layout.split(spread("mask", flags, tree))
     ]
 

@@ -7,28 +7,24 @@ net movement with that of the window before.
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
-from rpropx._core.branches import when
 from rpropx._core.leaves import Layout, PyTree
-from rpropx._core.packing import Step, pack
-from rpropx._core.precision import cast
+from rpropx._core.packing import Step, pack, width_mark
 from rpropx._core.rule import STATIC, Part, Rule
-from rpropx._core.sharding import compiler_sharded
-from rpropx._minibatch import averaging, direction, remainders, windows
+from rpropx._minibatch import averaging, direction, learning, remainders, review
 from rpropx._minibatch.averaging import Motion
-from rpropx._minibatch.bad_start import Watch
 from rpropx._minibatch.bases import Storage
 from rpropx._minibatch.decay import decay_rates
 from rpropx._minibatch.direction import Statistics
-from rpropx._minibatch.state import VERSION, MinibatchState
-from rpropx._minibatch.windows import Window
+from rpropx._minibatch.forgetting import PEAK_DTYPE
+from rpropx._minibatch.review import Record, Window
+from rpropx._minibatch.state import VERSION, MinibatchState, widest_dtype
 
 
 @jax.tree_util.register_dataclass
@@ -40,7 +36,6 @@ class Minibatch(Rule):
 
     def init(self, layout: Layout, sizes: list[Array]) -> MinibatchState:
         decay_rates(self.weight_decay, self.mask, layout, layout.parts)  # This checks the mask.
-        storage = Storage(sizes, learns=self.learns_bases)
         return MinibatchState(
             packed=layout.join(pack(Step.at_rest(size)) for size in sizes),
             grad_rms=layout.join(map(jnp.zeros_like, sizes)),
@@ -48,10 +43,14 @@ class Minibatch(Rule):
             prev_updates=layout.join(map(jnp.zeros_like, sizes)),
             window_origins=layout.join(map(jnp.zeros_like, sizes)),
             remainders=remainders.zeros(layout),
-            bases=storage.flattened(storage.first),
-            watch=jnp.stack(Watch.start(sizes)),
+            bases=Storage(sizes, learns=self.learns_bases).first(),
+            peaks=layout.join(jnp.ones_like(size, PEAK_DTYPE) for size in sizes),
+            first_rates=jnp.zeros(len(sizes) + 1, widest_dtype(sizes)),
+            window_scales=jnp.zeros(len(sizes) + 1, widest_dtype(sizes)),
+            peak_floor=jnp.ones((), widest_dtype(sizes)),
             steps=jnp.zeros((), jnp.int32),
             window_start=jnp.zeros((), jnp.int32),
+            width=width_mark(sizes),
             version=jnp.full((), VERSION, jnp.int32),
         )
 
@@ -61,21 +60,26 @@ class Minibatch(Rule):
     def step(
         self, layout: Layout, parts: list[Part], state: MinibatchState, value: Any
     ) -> tuple[list[Array], MinibatchState]:
-        decays = decay_rates(self.weight_decay, self.mask, layout, [part.param for part in parts])
-        update = functools.partial(_update, layout, self.learns_bases)
+        if not parts:
+            return [], state
+        params = [part.param for part in parts]
+        decays = decay_rates(self.weight_decay, self.mask, layout, params)
         with jax.default_matmul_precision("highest"):
-            return compiler_sharded(update, (layout.parts, state))(parts, decays, state)
+            return _update(layout, self.learns_bases, parts, decays, state)
 
 
 def _update(
-    layout: Layout, learns_bases: bool, parts: list[Part], decays: list[Any], state: MinibatchState
+    layout: Layout,
+    learns_bases: bool,
+    parts: list[Part],
+    decays: list[Any],
+    state: MinibatchState,
 ) -> tuple[list[Array], MinibatchState]:
-    # 6 to 9. If the last update ended a window, adapt the step sizes and forget a bad start.
-    state = _after_window(layout, parts, state)
+    # 6 to 10. In the first window, or if the last update ended one, review the steps and the RMS.
+    state = _reviewed(layout, parts, state)
     state = state._replace(steps=optax.safe_increment(state.steps))
     # 1, 2 and 5. Normalize the gradient in the bases, and let them learn from it.
     directions, state = _directions(layout, learns_bases, parts, state)
-    state = state._replace(watch=jnp.stack(Watch(*state.watch).seeing(directions)))
     # 3 and 4. Move the fast iterate, its average and the parameters.
     outcomes = [
         averaging.moved(part, motion, towards, decay=decay, count=state.steps)
@@ -91,56 +95,56 @@ def _update(
     )
 
 
-def _after_window(layout: Layout, parts: list[Part], state: MinibatchState) -> MinibatchState:
-    count, length = cast((state.steps, state.steps - state.window_start), jnp.float32)
-    current = layout.split_fields(Window(packed=state.packed, origin=state.window_origins))
-
-    old = Watch(*state.watch)
-
-    def following() -> tuple[list[Window], Array, Watch]:
-        fast = map(averaging.fast_iterate, parts, _motions(layout, state))
-        step = functools.partial(windows.next_window, length=length, count=count)
-        factors, watch = old.next_window([x.param for x in parts], is_first=count == 0)
-        return list(map(step, parts, current, fast)), factors, watch
-
-    def unchanged() -> tuple[list[Window], Array, Watch]:
-        return current, jnp.ones_like(old.peaks), old
-
-    is_over = windows.is_over(length=length, count=count)
-    new, factors, watch = lax.cond(is_over, following, unchanged)
-    rms = [x * factors[i].astype(x.dtype) for i, x in enumerate(layout.split(state.grad_rms))]
+def _reviewed(layout: Layout, parts: list[Part], state: MinibatchState) -> MinibatchState:
+    fields = Window(
+        packed=state.packed, origin=state.window_origins, rms=state.grad_rms, peak=state.peaks
+    )
+    old = Record(
+        parts=layout.split_fields(fields),
+        rates=state.first_rates[: len(parts)],
+        scales=state.window_scales[: len(parts)],
+        floor=state.peak_floor,
+        start=state.window_start,
+    )
+    new = review.reviewed(old, parts, _motions(layout, state), steps=state.steps)
     return state._replace(
-        packed=layout.join(window.packed for window in new),
-        grad_rms=layout.join(rms),
-        window_origins=layout.join(window.origin for window in new),
-        watch=jnp.stack(watch),
-        window_start=jnp.where(is_over, state.steps, state.window_start),
+        packed=layout.join(window.packed for window in new.parts),
+        window_origins=layout.join(window.origin for window in new.parts),
+        grad_rms=layout.join(window.rms for window in new.parts),
+        peaks=layout.join(window.peak for window in new.parts),
+        first_rates=jnp.pad(new.rates, (0, 1)),
+        window_scales=jnp.pad(new.scales, (0, 1)),
+        peak_floor=new.floor,
+        window_start=new.start,
     )
 
 
 def _directions(
     layout: Layout, learns_bases: bool, parts: list[Part], state: MinibatchState
 ) -> tuple[list[Array], MinibatchState]:
-    rms = layout.split(state.grad_rms)
-    storage = Storage(rms, learns=learns_bases)
-    bases = storage.unflattened(state.bases)
-    directions, learning = [], {}
-    for i, part in enumerate(parts):
-        # A face would bend a step that mixes coordinates, and could hold it off the minimum.
-        old = Statistics(rms=rms[i], bases=bases[i] if part.box.is_open else {})
-        towards, new = direction.normalized(part.grad, old, count=state.steps)
-        directions.append(towards)
-        rms[i] = new.rms
-        if new.bases:
-            learning[i] = new
-
-    def refresh(old: dict[int, Statistics]) -> dict[int, Statistics]:
-        return {i: direction.refreshed(statistics) for i, statistics in old.items()}
-
-    if learning:
-        for i, new in when(direction.is_refresh_due(state.steps), refresh, learning).items():
-            rms[i], bases[i] = new.rms, new.bases
-    return directions, state._replace(grad_rms=layout.join(rms), bases=storage.flattened(bases))
+    storage, vector = Storage(layout.parts, learns=learns_bases), state.bases
+    # A face would bend a step that mixes coordinates, and could hold it off the minimum.
+    learners = [i for i in storage.parts_with_bases if parts[i].box.is_open]
+    rms = dict(enumerate(layout.split(state.grad_rms)))
+    if learners:
+        grads, in_bases = {i: parts[i].grad for i in learners}, {i: rms[i] for i in learners}
+        vector, in_bases = learning.learned(storage, vector, in_bases, grads, count=state.steps)
+        rms |= in_bases
+    bases = storage.by_part(storage.unflattened(vector))
+    outcomes = [
+        direction.normalized(
+            part.grad,
+            Statistics(rms=rms[i], peak=peak),
+            bases[i] if i in learners else {},
+            count=state.steps,
+        )
+        for i, (part, peak) in enumerate(zip(parts, layout.split(state.peaks)))
+    ]
+    return [towards for towards, _ in outcomes], state._replace(
+        grad_rms=layout.join(new.rms for _, new in outcomes),
+        peaks=layout.join(new.peak for _, new in outcomes),
+        bases=vector,
+    )
 
 
 def _motions(layout: Layout, state: MinibatchState) -> list[Motion]:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
 
 from rpropx._core.leaves import PyTree
@@ -20,6 +21,11 @@ def is_running(step: Step) -> Array:
     return step.kind < UNDOING
 
 
+def widest_dtype(parts: list[Array]) -> jnp.dtype:
+    """The dtype of the fields that all parts share."""
+    return jnp.dtype(f"float{8 * max([4, *(part.dtype.itemsize for part in parts)])}")
+
+
 class MinibatchState(NamedTuple):
     """State of `minibatch_rprop`. It also has the properties `step_sizes` and `prev_grad_signs`.
 
@@ -33,9 +39,13 @@ class MinibatchState(NamedTuple):
         remainders: At half-precision leaves, the movement that rounding has held back so far. The
             other leaves have zeros of one byte, so that the tree is that of the parameters.
         bases: The learned bases of all leaves, as one vector.
-        watch: What shows that `grad_rms` still holds the gradients of a bad start, as one array.
+        peaks: Each coordinate's largest direction in this window, in half precision.
+        first_rates: The largest learning rate of each leaf, and a spare 0 for Orbax's sake.
+        window_scales: The root mean square of each leaf at the start of this window, and a spare 0.
+        peak_floor: If the peaks stay below this, `grad_rms` forgets gradients that are over.
         steps: The number of updates.
         window_start: The number at which this window began.
+        width: Zeros whose number shows whether a checkpoint has narrowed `packed`.
         version: The number of this layout, for `upgrade`.
     """
 
@@ -46,9 +56,13 @@ class MinibatchState(NamedTuple):
     window_origins: PyTree
     remainders: PyTree
     bases: Array
-    watch: Array
+    peaks: PyTree
+    first_rates: Array
+    window_scales: Array
+    peak_floor: Array
     steps: Array
     window_start: Array
+    width: Array
     version: Array
 
     @property

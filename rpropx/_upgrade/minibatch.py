@@ -18,6 +18,11 @@ def from_1(saved: Fields, like: MinibatchState) -> MinibatchState:
         **arrays,
         **kept(saved, like, "steps", "window_start"),
         remainders=remainders.filled(held_back, like=optax.tree.zeros_like(like.remainders)),
-        watch=optax.tree.zeros_like(like.watch),
-        bases=storage.flattened(storage.first),
+        bases=storage.first(),
+        width=optax.tree.zeros_like(like.width),
+        # Peaks of 1 say that the RMS fits, so the rest of this window forgets nothing.
+        peaks=optax.tree.ones_like(like.peaks),
+        first_rates=optax.tree.zeros_like(like.first_rates),
+        window_scales=optax.tree.zeros_like(like.window_scales),
+        peak_floor=optax.tree.ones_like(like.peak_floor),
     )
