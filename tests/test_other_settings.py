@@ -16,7 +16,7 @@ def is_packed(state):
     return hasattr(state, "packed")
 
 
-@each([name for name in WITH_ADAM if name != "minibatch_rprop"], quick=["irprop_plus"])
+@each(WITH_ADAM, quick=["irprop_plus"])
 def test_a_float64_state_without_x64(make):
     with jax.enable_x64():
         saved = jax.device_get(train(make(), bowl, start("float64"), 5)[:2])

@@ -31,7 +31,6 @@ class MinibatchState(NamedTuple):
 
     Attributes:
         packed: One float per coordinate with its step size and the direction of its last window.
-            Never cast it.
         grad_rms: The running root mean square of the gradient, in the leaf's learned basis.
         offsets: The fast iterate minus its average.
         prev_updates: The last update, to take back after a NaN.

@@ -41,6 +41,7 @@ _SETTINGS: dict[tuple[type, str], str] = {
     ),
     (RpropState, "due_shrink"): _NARROWED,
     (FullBacktrackingState, "width"): _NARROWED,
+    (MinibatchState, "width"): _NARROWED,
     (MinibatchState, "remainders"): (
         "The parameters had another dtype: only one side has them in half precision. Call `init` "
         "on parameters of the saved dtype."
