@@ -195,7 +195,7 @@ class Judge:
         self.accepted_value = None
         self.loss_size = self.largest_loss = self.noise = 0.0
         self.evaluations = self.rejections = self.doubt = self.drift_clock = 0
-        self.drifting = False
+        self.drifting, self.jumps_in_a_row, self.understated = False, 0, False
         # The number of updates in a row that only went back to the accepted point. The first call
         # counts as the last of them, and so accepts any finite point.
         self.returns = RETURNS
@@ -244,12 +244,17 @@ class Judge:
         """Judge a finite step, and return whether the accepted point is to be rechecked."""
         believed = loss.is_known and self.doubt <= PATIENCE
         trapezoid = (trial.old_slope + trial.slope) / 2
+        if self.understated:
+            loss.jumped = loss.resolved = False
+        self.jumps_in_a_row = self.jumps_in_a_row + 1 if loss.jumped else 0
         if believed and (loss.rose or loss.fell) and abs(loss.rise) > TIED_IN_NOISES * self.noise:
             self.seen.add("judged by the value")
             trial.accepted = loss.fell
         else:
             self.seen.add("judged by the slopes")
             trial.accepted = trapezoid <= 0
+        overshot = trial.slope > 0 and loss.rise > loss.slopes + TIED_IN_NOISES * self.noise
+        trial.accepted &= not (self.understated and overshot)
         if trial.least_gain and abs(trial.slope) <= abs(trial.old_slope):
             trial.accepted &= loss.share > trial.least_gain
         resolved = loss.resolved and abs(loss.rise) > RESOLVED_IN_NOISES * self.noise
@@ -272,7 +277,7 @@ class Judge:
             self.review_doubt(contradicted=loss.rose and trial.slope < 0, fell=confirmed)
 
         if trial.accepted:
-            return False
+            return jumped and self.jumps_in_a_row >= 2
         unexplained = believed and abs(loss.rise - trapezoid) > loss.slopes
         return self.rejected(trial, unexplained) or jumped
 
@@ -295,6 +300,11 @@ class Judge:
 
         if self.evaluations == 0:
             return False
+        if change > REPEATABLE:
+            self.jumps_in_a_row, self.understated = 0, False
+        elif self.jumps_in_a_row >= 2:
+            self.seen.add("the jumps were false alarms")
+            self.understated = True
         if change <= REPEATABLE:
             self.seen.add("rechecked: the same loss")
             self.drift_clock, self.drifting = 0, False

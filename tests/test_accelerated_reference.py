@@ -78,6 +78,11 @@ def decayed(x, call):
     return valley(x), derivatives(valley, x) + 30 * x
 
 
+def clipped(x, call):
+    grad = derivatives(valley, x)
+    return valley(x), 0.01 * grad / np.linalg.norm(grad)
+
+
 def noisy(x, call):
     """The first value is so high that rounding could explain the noise of the others."""
     noise = 0.1 * np.sin(1e5 * x.sum()) if call else 1e24
@@ -127,6 +132,7 @@ QUICK = {
     "a loss that switches": Case(switching, FAR, 50, SWITCH),
     "a loss that drifts": Case(drifting, FAR, 60, DRIFT),
     "weight decay": Case(decayed, [1.1, 1.2, 0.9, 1.0], 66, {"stalled", "doubted"}),
+    "a clipped gradient": Case(clipped, FAR, 45, {"the jumps were false alarms"}),
     "a noisy value": Case(noisy, FAR, 50, {"noise", "judged by the slopes"}),
     "a projection": Case(
         steady(valley),

@@ -251,3 +251,21 @@ def test_adpbp90b_has_no_spike_on_separable_data(tolerance):
         return jnp.abs(train(rpropx.adpbp90b(), loss, jnp.zeros(5), 3000)[2]).max()
 
     assert jax.jit(jax.vmap(largest_weight))(jnp.arange(20)).max() < 1e6
+
+
+@each(["accelerated_rprop", "accelerated_limited", "irprop_plus_full"], quick=())
+def test_a_gradient_that_is_clipped_far_below_the_slope_of_the_loss(make):
+    t = np.linspace(0, 10, 50, dtype="float32")
+    counts = 1200 * np.exp(-t / 2.5) + 80 + np.random.default_rng(0).normal(0, 20, 50)
+
+    def loss(p):
+        return ((p[0] * jnp.exp(-t / p[1]) + p[2] - counts) ** 2).mean()
+
+    @jax.jit
+    def late_loss(norm):
+        optimizer = optax.chain(optax.clip_by_global_norm(norm), make())
+        path = train(optimizer, loss, jnp.array([1000.0, 1, 0]), 1000)[2]
+        return jnp.median(jax.vmap(loss)(path[-100:]))
+
+    for norm in (100.0, 1.0, 0.01):
+        assert late_loss(norm) < 1.01 * late_loss(1e9) < 400

@@ -31,6 +31,7 @@ class Record(NamedTuple):
         rejections: The number of trials rejected since the last accepted one.
         returns: The number of updates in a row that only went back to the accepted point.
         doubt: How far `value` is doubted.
+        jumps: How often it has jumped, as `rechecks.next_jumps` counts.
         noise: Its rounding errors, where those are more than its last digit.
         drift_clock: The number of calls until a recheck measures the drift, or 0 for none.
         drifting: 1 if the last recheck measured one.
@@ -41,6 +42,7 @@ class Record(NamedTuple):
     rejections: Array
     returns: Array
     doubt: Array
+    jumps: Array
     noise: Noise
     drift_clock: Array
     drifting: Array
@@ -54,6 +56,7 @@ class Record(NamedTuple):
             rejections=jnp.zeros((), jnp.int32),
             returns=jnp.full((), rechecks.RETURNS, jnp.int32),
             doubt=no_doubt(),
+            jumps=jnp.zeros((), jnp.int32),
             noise=Noise.none(),
             drift_clock=jnp.zeros((), jnp.int32),
             drifting=jnp.zeros((), jnp.int32),
@@ -103,6 +106,10 @@ def judge(
     """
     slopes, trapezoid = jnp.abs(old_slope) + jnp.abs(slope), old_slope / 2 + slope / 2
     loss = evidence(value, record.accepted_value, slopes)
+    is_understated = record.jumps == rechecks.FALSE_ALARMS
+    loss = loss._replace(
+        jumped=loss.jumped & ~is_understated, resolved=loss.resolved & ~is_understated
+    )
     finite, is_step = ~loss.failed & ~failed, record.returns == 0
     believed = ~is_doubted(record.doubt) & (value is not None)
     noise = narrowed(record.noise.size, slope.dtype)
@@ -110,6 +117,8 @@ def judge(
     # 1. Accept a step that did not raise the loss, and a recheck that found its way back.
     decides = believed & (loss.rose | loss.fell) & (jnp.abs(loss.rise) > _TIED_IN_NOISES * noise)
     no_worse = jnp.where(decides, loss.fell, trapezoid <= 0)
+    # A gradient that understates the slope hides an overshoot, so even a doubted value vetoes one.
+    no_worse &= ~(is_understated & (slope > 0) & (loss.rise > slopes + _TIED_IN_NOISES * noise))
     rechecked = ~is_step & finite & (at_origin | (record.returns >= rechecks.RETURNS))
     is_enough = (least_gain == 0) | (narrowed(loss.share, slope.dtype) > least_gain)
     is_enough |= jnp.abs(slope) > jnp.abs(old_slope)
@@ -152,7 +161,14 @@ def judge(
     )
     rejections = jnp.where(accepted, 0, record.rejections + is_step.astype(jnp.int32))
     is_due = rechecks.is_due(rejections, unexplained=believed & finite & (mismatch > slopes))
-    goes_back = ~accepted & (~is_step | jumped | is_due) | (clock == 1)
+    jumps = rechecks.next_jumps(
+        record.jumps,
+        jumped=loss.jumped,
+        stepped=is_step & finite,
+        rechecked=rechecked,
+        changed=changed,
+    )
+    goes_back = ~accepted & (~is_step | jumped | is_due) | jumped & (jumps == 2) | (clock == 1)
 
     resolved = believed & loss.resolved & (jnp.abs(loss.rise) > _RESOLVED_IN_NOISES * noise)
     accepted_value = jnp.where(accepted, loss.value, record.accepted_value)
@@ -175,6 +191,7 @@ def judge(
             rejections=rejections,
             returns=jnp.where(goes_back, jnp.minimum(record.returns + 1, rechecks.RETURNS), 0),
             doubt=jnp.where(finite, doubt, record.doubt),
+            jumps=jumps,
             noise=record.noise.measured(jnp.where(is_noise, mismatch, 0), loss=known_loss, eps=eps),
             drift_clock=clock,
             drifting=drifting,
