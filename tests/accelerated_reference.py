@@ -315,6 +315,8 @@ class Judge:
         else:
             self.seen.add("rechecked: another loss")
             trial.loss_changed = change > EPS**0.5
+            if trial.loss_changed:
+                self.doubt = PATIENCE + DOUBT_DURATION
             self.drift_clock, self.drifting = 1, False
         return False
 

@@ -130,10 +130,11 @@ def judge(
     )
     changed = rechecked & (record.evaluations > 0) & (change > _REPEATABLE_IN_EPS * eps)
     measures_drift = changed & (record.drift_clock == 1)
+    is_another_loss = changed & ~measures_drift & (change > eps**0.5)
     drifting = jnp.where(rechecked, measures_drift.astype(jnp.int32), record.drifting)
 
     # 3. Weigh the value against the gradient. A jump upwards may be a cliff of an unchanged loss,
-    # so it raises no doubt before its recheck.
+    # so it raises no doubt before its recheck. A loss that has changed may soon change again.
     jumped = is_step & finite & believed & loss.jumped
     contradicted = jnp.where(loss.jumped, loss.fell | ~believed, loss.rose & (slope < 0))
     # Only a fall that the slopes account for clears the value: any other may be chance.
@@ -143,7 +144,7 @@ def judge(
         record.doubt,
         contradicted=is_step & contradicted,
         fell=loss.fell & accounted,
-        changed=measures_drift,
+        changed=measures_drift | is_another_loss,
     )
 
     # A single mismatch may be a hill. One that follows a contradiction is noise.
@@ -179,7 +180,7 @@ def judge(
         finite=finite,
         accepted=accepted,
         comparable=is_step & finite & ~jumped,
-        loss_changed=changed & ~measures_drift & (change > eps**0.5) | jumped & loss.fell,
+        loss_changed=is_another_loss | jumped & loss.fell,
         rise=jnp.where(resolved, loss.rise, trapezoid),
         loss_size=jnp.where(~is_doubted(doubt) & (value is not None), loss_size, 0),
         measures_drift=measures_drift,
