@@ -6,11 +6,15 @@ A long axis learns only its leading directions. They replace its first coordinat
 are the axes themselves, turned just enough to stay orthogonal.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from rpropx._core.sharding import keep_whole
 
 # The ridge keeps a direction in place while the samples say nothing about it. Were it near the
 # rounding error, such directions would depend on the order of sums, and so on devices and batching.
@@ -120,6 +124,16 @@ class Basis(NamedTuple):
         leading = times(overlap, jnp.split(x, [overlap.shape[1]], axis)[0], axis)
         left = jnp.maximum(1 - overlap.sum(1), 0)
         return leading + jnp.expand_dims(left, [i for i in range(x.ndim) if i != axis]) * x
+
+
+def raveled(bases: Any, dtype: Any) -> tuple[Array, Callable[[Array], Any]]:
+    """A pytree of bases as the one vector that a state holds, and the way back from such a vector.
+
+    To `optax.tree.map_params`, a field is either shaped like the parameters or a single array. The
+    vector ends in a spare 0, because Orbax refuses empty arrays.
+    """
+    vector, unravel = ravel_pytree((bases, jnp.zeros((), dtype)))
+    return keep_whole(vector), lambda vector: unravel(keep_whole(vector))[0]
 
 
 def times(matrix: Array, x: Array, axis: int) -> Array:

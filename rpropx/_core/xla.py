@@ -1,4 +1,4 @@
-"""Identities that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what each buys."""
+"""Hints that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what each buys."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from jax import Array, lax
 from rpropx._core.varying import varying_like
 
 Flags = TypeVar("Flags")
+Tree = TypeVar("Tree")
 _MANY_PIECES = 4
 
 
@@ -59,6 +60,16 @@ def splitter(lengths: list[int]) -> Callable[[Array], Sequence[Array]]:
         return [lax.dynamic_slice_in_dim(whole, *piece) for piece in zip(starts, lengths)]
 
     return split
+
+
+def unstacked(stack: Tree) -> list[Tree]:
+    """The entries of a pytree along its arrays' first axis, whose readers can share a kernel."""
+    places = [jnp.uint32(place) for place in range(len(jax.tree.leaves(stack)[0]))]
+
+    def entry(place: Array) -> Tree:
+        return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, place, keepdims=False), stack)
+
+    return list(map(entry, places if len(places) == 1 else _hidden(places)))
 
 
 def _hidden(tree: Any) -> Any:

@@ -9,11 +9,9 @@ from collections import defaultdict
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
-from rpropx._core.basis import Basis
-from rpropx._core.sharding import keep_whole
-from rpropx._minibatch.stacks import unstacked
+from rpropx._core.basis import Basis, raveled
+from rpropx._core.xla import unstacked
 from rpropx._minibatch.state import widest_dtype
 
 # The bases of one part, by the axis that each turns.
@@ -51,11 +49,7 @@ def ranks(shape: tuple[int, ...]) -> dict[int, int]:
 
 
 class Storage:
-    """Converts between the bases of each part, their stacks, and one vector.
-
-    To `optax.tree.map_params`, a field is either shaped like the parameters or a single array. The
-    vector ends in a spare 0, because Orbax refuses empty arrays.
-    """
+    """Converts between the bases of each part, their stacks, and one vector."""
 
     def __init__(self, parts: list[Array], *, learns: bool):
         self._dtype, self._count = widest_dtype(parts), len(parts)
@@ -74,11 +68,12 @@ class Storage:
         return self.flattened(self._own_axes())
 
     def flattened(self, stacks: Stacks) -> Array:
-        return keep_whole(ravel_pytree(self._with_spare(stacks))[0])
+        vector, _ = raveled(stacks, self._dtype)
+        return vector
 
     def unflattened(self, vector: Array) -> Stacks:
-        _, unravel = ravel_pytree(self._with_spare(self._own_axes()))
-        return unravel(keep_whole(vector))[0]
+        _, unravel = raveled(self._own_axes(), self._dtype)
+        return unravel(vector)
 
     def by_part(self, stacks: Stacks) -> list[Bases]:
         bases: list[Bases] = [{} for _ in range(self._count)]
@@ -98,9 +93,6 @@ class Storage:
             return jax.vmap(lambda: Basis.identity(*shape, self._dtype), axis_size=height)()
 
         return {shape: stack(shape, len(owners)) for shape, owners in self._owners.items()}
-
-    def _with_spare(self, stacks: Stacks) -> tuple[Stacks, Array]:
-        return stacks, jnp.zeros((), self._dtype)
 
 
 def holds_any(vector: Array) -> bool:

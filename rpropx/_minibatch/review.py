@@ -14,11 +14,11 @@ from rpropx._core.packing import pack, unpack
 from rpropx._core.precision import cast, widen
 from rpropx._core.rule import Part
 from rpropx._core.step_size import automatic_floor, longest_step
+from rpropx._core.xla import unstacked
 from rpropx._minibatch import averaging, forgetting, opening, windows
 from rpropx._minibatch.averaging import Motion
 from rpropx._minibatch.direction import LARGEST_DIRECTION
 from rpropx._minibatch.scale import mean_log, root, root_mean_square
-from rpropx._minibatch.stacks import unstacked
 
 
 class Window(NamedTuple):

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.limited.model import FIRST_REFRESH, Limited
-from rpropx._accelerated.limited.preconditioner import Bases, Preconditioner, first_bases
+from rpropx._accelerated.limited.preconditioner import Preconditioner, first_bases
 from rpropx._accelerated.limited.secant import Memory
+from rpropx._core.basis import raveled
 from rpropx._core.leaves import Layout, PyTree
 
 
@@ -29,7 +29,7 @@ def start(
     def tree(make: Callable[[Array], Array]) -> PyTree:
         return layout.join(make(size.astype(dtype)) for size in sizes)
 
-    bases: Any = jnp.zeros((), dtype) if is_placeholder else _raveled(first_bases(blocks), dtype)[0]
+    bases: Any = jnp.zeros((), dtype) if is_placeholder else raveled(first_bases(blocks), dtype)[0]
     return Limited(
         units=tree(jnp.copy),
         is_uneven=jnp.zeros((), jnp.int32),
@@ -62,14 +62,15 @@ def is_in_use(stored: Limited) -> bool:
 
 def opened(stored: Limited, layout: Layout, blocks: Blocks) -> Limited:
     """The model in blocks, ready for an update."""
-    _, unravel = _raveled(first_bases(blocks), blocks.dtype)
-    _, bases = unravel(stored.preconditioner.bases)
+    _, unravel = raveled(first_bases(blocks), blocks.dtype)
+    vector: Any = stored.preconditioner.bases
+    bases = unravel(vector)
     return _converted(stored, bases, lambda tree: blocks.gather(layout.split(tree)))
 
 
 def stored(model: Limited, layout: Layout, blocks: Blocks) -> Limited:
     """The inverse of `opened`."""
-    bases, _ = _raveled(model.preconditioner.bases, blocks.dtype)
+    bases, _ = raveled(model.preconditioner.bases, blocks.dtype)
     return _converted(model, bases, lambda x: layout.join(blocks.scatter(x)))
 
 
@@ -88,8 +89,3 @@ def _converted(model: Limited, bases: Any, convert: Callable[[Any], Any]) -> Lim
             differences=list(map(convert, memory.differences)),
         ),
     )
-
-
-def _raveled(bases: list[Bases], dtype: Any) -> tuple[Array, Callable[[Any], Any]]:
-    """The vector starts with a spare 0, because Orbax cannot save an empty array."""
-    return ravel_pytree((jnp.zeros((), dtype), bases))
