@@ -8,6 +8,7 @@ Figures are medians over the seeds. Run: python benchmarks/held_out.py --half bo
 import functools
 import time
 
+import held_out_figure
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -130,6 +131,7 @@ def main():
     parser = options.parser(__doc__)
     options.add_choice_of_problems(parser)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", help="a file for the figure of the last half")
     arguments = parser.parse_args()
     print(table.machine(), "\n")
     for half, names in options.chosen_problems(parser, arguments, TASKS).items():
@@ -139,6 +141,8 @@ def main():
         for name, cells in zip(names, ratios):
             print(table.row(name, *cells))
         print(table.row("**geometric mean**", *table.geometric_mean(ratios)), "\n")
+        if arguments.plot:
+            held_out_figure.save(dict(zip(names, losses)), arguments.plot)
 
 
 if __name__ == "__main__":
