@@ -246,7 +246,7 @@ class Judge:
         trapezoid = (trial.old_slope + trial.slope) / 2
         if self.understated:
             loss.jumped = loss.resolved = False
-        self.jumps_in_a_row = self.jumps_in_a_row + 1 if loss.jumped else 0
+        self.jumps_in_a_row = self.jumps_in_a_row + int(loss.fell) if loss.jumped else 0
         if believed and (loss.rose or loss.fell) and abs(loss.rise) > TIED_IN_NOISES * self.noise:
             self.seen.add("judged by the value")
             trial.accepted = loss.fell

@@ -70,6 +70,8 @@ RPROPS = [*ELEMENTWISE, "irprop_plus_full"]
 ADPBPS = ["adpbp90a", "adpbp90b"]
 CLASSIC = RPROPS + ADPBPS
 
+# Both models of `accelerated_rprop` together take longest to compile.
+ONE_MODEL = [name for name in KERNELS if name != "accelerated_in_turn"]
 # The kernels that compile in a fraction of a second, and so can take part in many quick tests.
 LIGHT = [name for name in KERNELS if name not in ACCELERATED]
 
@@ -85,8 +87,8 @@ def each(names=OPTIMIZERS, quick=(*CLASSIC, "accelerated_rprop", "minibatch_rpro
     return pytest.mark.parametrize("make", cases)
 
 
-def matrix(arguments, cases, names=OPTIMIZERS, quick=()):
-    """Run a test for each kernel in each of `cases`, and for the other optimizers in the first.
+def matrix(arguments, cases, names=OPTIMIZERS, quick=(), in_every_case=ONE_MODEL):
+    """Run a test for each optimizer in the first of `cases`, and for some `in_every_case`.
 
     So put the most demanding case first. Only that one is quick, for the optimizers in `quick`.
     `arguments` and `cases` are as in `pytest.mark.parametrize`, with the names in one string.
@@ -100,7 +102,7 @@ def matrix(arguments, cases, names=OPTIMIZERS, quick=()):
             marks=() if i == 0 and name in quick else slow,
         )
         for name in names
-        for i, row in enumerate(rows if name in KERNELS else rows[:1])
+        for i, row in enumerate(rows if name in in_every_case else rows[:1])
     ]
     return pytest.mark.parametrize(f"make, {arguments}", cells)
 

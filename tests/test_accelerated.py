@@ -77,7 +77,7 @@ def test_follows_a_valley_across_the_axes(form, dense):
     assert ours < 1e-10 * loss(x0) and ours < 1e-4 * classic
 
 
-@each(ACCELERATED, quick=())
+@each(["accelerated_rprop", "accelerated_limited"], quick=())
 @pytest.mark.parametrize(("loss_scale", "x_scale"), [(1e-30, 1), (1e30, 1), (1, 1e-15), (1, 1e15)])
 def test_scales_drop_out(make, loss_scale, x_scale):
     def path(loss_scale, x_scale):

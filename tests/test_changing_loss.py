@@ -17,7 +17,7 @@ from support import ACCELERATED, OPTIMIZERS, each, feed, slow, stepper, train
 import rpropx
 
 # The optimizers that undo whole steps. Each takes part in every test with `@every_rule`.
-NAMES = ["irprop_plus_full", "adpbp90a", "adpbp90b", *ACCELERATED]
+NAMES = ["irprop_plus_full", "adpbp90a", "adpbp90b", "accelerated_rprop", "accelerated_limited"]
 
 QUICK_COMPILE = True
 SEEDS, ROWS, COLUMNS, CHUNKS = 8, 48, 6, 4

@@ -94,11 +94,11 @@ def test_every_loop_equals_scan(make, loop):
 
 
 @each(quick=["irprop_plus"])
-def test_vmap_over_problems_and_settings_equals_separate_runs(make):
+def test_vmap_over_problems_and_settings_equals_separate_runs(make, x64):
     @jax.jit
     def run(centre, rate, upper):
         params, state, _ = train(
-            make(rate, bounds=(None, upper)), lambda p: bowl(p, centre), start(), STEPS
+            make(rate, bounds=(None, upper)), lambda p: bowl(p, centre), start("float64"), STEPS
         )
         return params, state
 
@@ -126,6 +126,7 @@ def tree_of(kind):
         ("float16", False),
         ("complex64", False),
     ],
+    in_every_case=KERNELS,
 )
 def test_types_under_the_strictest_modes(make, kind, wide, configure):
     configure(jax_enable_x64=wide)

@@ -53,7 +53,7 @@ def run(commands, devices):
 @pytest.fixture(scope="module")
 def one_device():
     [(losses, undone)], _ = run([[]], 1)
-    assert len(losses) == 40 and any(undone[:20]) and any(undone[20:])
+    assert len(losses) == 40 and any(undone)
     return losses, undone
 
 

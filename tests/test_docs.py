@@ -23,6 +23,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 )
 def test_python_blocks(page, tmp_path, monkeypatch, configure):
     configure(jax_enable_x64=False)  # A page may turn it on, and this turns it off afterwards.
+    configure(jax_disable_most_optimizations=True)  # A page's time is nearly all compilation.
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in BLOCK.findall(page.read_text("utf-8")):

@@ -165,7 +165,7 @@ def judge(
     jumps = rechecks.next_jumps(
         record.jumps,
         jumped=loss.jumped,
-        stepped=is_step & finite,
+        counts=is_step & finite & ~(loss.jumped & loss.rose),
         rechecked=rechecked,
         changed=changed,
     )

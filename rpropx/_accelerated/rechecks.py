@@ -17,17 +17,20 @@ RETURNS = 2
 # A drift is measured anew after this many calls. That is soon enough to keep the value doubted.
 _DRIFT_CALLS = 12
 _DRIFT_CALLS_WITHOUT_VALUE = 40  # Nothing else would show that a drift has begun.
-# If a recheck after two jumps in a row finds the same loss, they were false alarms: the gradient
+# If a recheck after two jumps down finds the same loss, they were false alarms: the gradient
 # understates the slope, as a clipped one does. The count of jumps then stays at this number.
 FALSE_ALARMS = 3
 
 
 def next_jumps(
-    jumps: Array, *, jumped: Array, stepped: Array, rechecked: Array, changed: Array
+    jumps: Array, *, jumped: Array, counts: Array, rechecked: Array, changed: Array
 ) -> Array:
-    """The number of steps in a row whose loss has jumped, up to 2, or else `FALSE_ALARMS`."""
+    """The number of steps in a row whose loss has jumped, up to 2, or else `FALSE_ALARMS`.
+
+    A jump upwards is no step that `counts`, because any cliff gives one at each try.
+    """
     counted = jnp.where(jumped, jnp.minimum(jumps + 1, 2), 0)
-    jumps = jnp.where(stepped & (jumps < FALSE_ALARMS), counted, jumps)
+    jumps = jnp.where(counts & (jumps < FALSE_ALARMS), counted, jumps)
     return jnp.where(changed, 0, jnp.where(rechecked & (jumps == 2), FALSE_ALARMS, jumps))
 
 

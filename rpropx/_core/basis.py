@@ -133,7 +133,7 @@ def raveled(bases: Any, dtype: Any) -> tuple[Array, Callable[[Array], Any]]:
     vector ends in a spare 0, because Orbax refuses empty arrays.
     """
     vector, unravel = ravel_pytree((bases, jnp.zeros((), dtype)))
-    return keep_whole(vector), lambda vector: unravel(keep_whole(vector))[0]
+    return keep_whole(vector), lambda vector: unravel(keep_whole(jnp.asarray(vector)))[0]
 
 
 def times(matrix: Array, x: Array, axis: int) -> Array:
