@@ -102,12 +102,12 @@ class Basis(NamedTuple):
             # Householder QR picks signs that keep I − Uᵀ·E well conditioned, except for a column
             # that is exactly on its axis.
             image += _LEAST_RIDGE**2 * _cosines(length, rank, old.dtype)
-        new = jnp.linalg.qr(image[:, jnp.argsort(-strengths)])[0]
+        new = _orthonormalized(image[:, jnp.argsort(-strengths)])
         sketch = sketch @ (old.T @ new)
         if self.partners is None:
             return Basis(new, None, sketch)
         vectors = jnp.eye(length, rank, dtype=new.dtype) - new
-        return Basis(vectors, vectors @ jnp.linalg.inv(vectors[:rank].T), sketch)
+        return Basis(vectors, vectors @ _inverse(vectors[:rank].T), sketch)
 
     def inherit(self, old: "Basis", x: Array, axis: int) -> Array:
         """Per-direction statistics `x` of `old`, averaged by overlap onto this basis."""
@@ -141,6 +141,27 @@ def times(matrix: Array, x: Array, axis: int) -> Array:
     if axis == x.ndim - 1 and axis > 0:
         return jnp.tensordot(x, matrix, (axis, 1))
     return jnp.moveaxis(jnp.tensordot(matrix, x, (1, axis)), 0, axis)
+
+
+def _one_at_a_time(factorize: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """`factorize`, which `vmap` applies to one matrix after the other.
+
+    On a CPU, jaxlib hands a batch to XLA's threads, and waits for them on one of those threads. So
+    as many batches at once as there are cores would wait for ever.
+    """
+    in_turn = jax.custom_jvp(jax.custom_batching.sequential_vmap(factorize))
+    in_turn.defjvp(lambda primals, tangents: jax.jvp(factorize, primals, tangents))
+    return in_turn
+
+
+@_one_at_a_time
+def _orthonormalized(columns: Array) -> Array:
+    return jnp.linalg.qr(columns).Q
+
+
+@_one_at_a_time
+def _inverse(matrix: Array) -> Array:
+    return jnp.linalg.inv(matrix)
 
 
 def _cosines(length: int, rank: int, dtype: Any) -> Array:
