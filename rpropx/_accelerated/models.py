@@ -34,7 +34,7 @@ Vectors = TypeVar("Vectors", Trial, Origin)
 class Models(NamedTuple):
     """One model, or both. Then the limited-memory one starts, and hands over to the dense one.
 
-    A state always has both, in case only as a placeholder. Once `opened`, that one is `None`.
+    A state always has both, but one may be a placeholder. Once `opened`, that one is `None`.
     """
 
     limited: Any
