@@ -63,6 +63,27 @@ def test_parameters_in_any_unit(unit):
     assert error(params, table(unit)) < 2 * undisturbed()[1]
 
 
+def error_of_relus(params, rows):
+    inner, outer, bias = params
+    return ((jax.nn.relu(rows[:, :4] @ inner + bias) @ outer - rows[:, 4]) ** 2).mean()
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e-6])
+def test_biases_do_not_swamp_tiny_inputs(unit):
+    """Units that the biases have switched off, or on for every row, explain none of the target."""
+    tiny = table() * np.float32([unit] * 4 + [1, 1])
+    assert error_of_relus(trained(error_of_relus, network(), tiny), tiny) < tiny[:, 4].var() / 2
+
+
+def test_a_leaf_that_hardly_matters_does_not_hold_zeros_back():
+    def loss(params, rows):
+        weights, idle = params
+        return ((rows[:, :4] @ weights - rows[:, 0]) ** 2).mean() + 1e-12 * (idle**2).sum()
+
+    weights, _ = trained(loss, (jnp.zeros(4), jnp.ones((3, 3))), table(), 300)
+    np.testing.assert_allclose(weights, [1, 0, 0, 0], atol=0.05)
+
+
 @pytest.mark.parametrize(
     "factor, first, last",
     [(1e-5, 150, STEPS), (1e5, 150, STEPS), (1e8, 150, 170), (1e8, 0, 1)],

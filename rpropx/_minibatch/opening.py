@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._core.precision import cast
-from rpropx._minibatch.scale import mean_log
+from rpropx._minibatch.scale import mean_log, over_largest
 from rpropx._minibatch.windows import RELATIVE_LIMIT
 
 _FIRST_SHARE = 0.1  # The first step size is this share of the full one.
@@ -20,12 +20,28 @@ _DISTANCE_GAIN = 1.4
 _LEAST_DENSITY = 0.125
 _ORDINARY_SCALE = 0.25  # From this scale up to 1, the full step size is the learning rate itself.
 _BIAS_RATIO = 3  # A bias adds to a sum over many weights, and so is larger than one of them.
+# With tiny inputs that bias would swamp the sum, and switch its units off. So its scale may do at
+# most this many times as much to the loss as that of any matrix does.
+_LARGEST_EFFECT = 10
 
 
-def guessed_scale(scales: Array, parts: list[Array]) -> Array:
-    """The scale of a leaf that starts at zero, from the `scales` of the `parts` that do not."""
+def guessed_scales(scales: Array, slopes: Array, parts: list[Array]) -> Array:
+    """For each of the `parts`, the scale that it is taken to have if it starts at zero.
+
+    Args:
+        scales: Their root mean squares at the start.
+        slopes: Those of their gradients.
+    """
     typical = jnp.exp(mean_log(scales, parts, where=scales > 0))
-    return jnp.where((scales > 0).any(), _BIAS_RATIO * typical, _ORDINARY_SCALE)
+    by_size = jnp.where((scales > 0).any(), _BIAS_RATIO * typical, _ORDINARY_SCALE)
+
+    lengths = {length for x in parts if x.ndim > 1 for length in x.shape}
+    is_matrix = jnp.array([x.ndim > 1 for x in parts])
+    is_bias = jnp.array([x.ndim == 1 and x.size in lengths for x in parts])
+    slopes = over_largest(slopes)
+    allowed = _LARGEST_EFFECT * jnp.where(is_matrix, scales * slopes, 0).max()
+    is_too_large = is_bias & (allowed > 0) & (by_size * slopes > allowed)
+    return jnp.where(is_too_large, allowed / jnp.where(is_too_large, slopes, 1), by_size)
 
 
 def step_sizes(
