@@ -162,6 +162,10 @@ def test_flax_serializes_a_whole_result():
     chex.assert_trees_all_equal(restored, result)
     assert restored.message == result.message
 
+    errors = rpropx.uncertainty(bowl, result)
+    restored = serialization.from_bytes(errors, serialization.to_bytes(errors))
+    np.testing.assert_array_equal(restored.covariance, errors.covariance)
+
 
 def test_with_value_mistakes():
     with pytest.raises(TypeError, match="`fun`"):

@@ -28,7 +28,7 @@ def everything():
 
 @pytest.mark.parametrize("protocol", [2, pickle.HIGHEST_PROTOCOL])
 def test_only_public_classes_are_named(everything, protocol):
-    everything = [*everything, rpropx.Uncertainty(*[jnp.zeros(())] * 5, is_trained=(True,))]
+    everything = [*everything, rpropx.Uncertainty(*[jnp.zeros(())] * 6)]
     data = pickle.dumps([everything, rpropx.Status.CONVERGED], protocol)
     texts = [text for _, text, _ in pickletools.genops(data) if isinstance(text, str)]
     assert {text.split()[0] for text in texts if text.startswith("rpropx")} == {"rpropx"}

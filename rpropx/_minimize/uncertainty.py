@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
@@ -25,9 +26,7 @@ _MOST_NAMES = 10  # A message names so many parameters.
 _MOST_FALL, _ROUNDING_IN_EPS = 0.5, 64
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class Uncertainty:
+class Uncertainty(NamedTuple):
     """The outcome of `uncertainty`, as a pytree.
 
     Attributes:
@@ -40,24 +39,24 @@ class Uncertainty:
         is_valid: Whether the fit ended at a minimum. If not, all errors are NaN.
         trained_covariance: `covariance` without the leaves that are frozen as a whole, and so small
             even if those are large.
-        is_trained: For each leaf of `standard_errors`, whether `trained_covariance` covers it.
+        trained_places: The row of `covariance` for each row of `trained_covariance`.
     """
 
     standard_errors: PyTree
     on_bound: PyTree
     unidentified: PyTree
     is_valid: Array
-    trained_covariance: Array = dataclasses.field(repr=False)
-    is_trained: tuple[bool, ...] = dataclasses.field(repr=False, metadata={"static": True})
+    trained_covariance: Array
+    trained_places: Array
 
     @property
     def covariance(self) -> Array:
         """A matrix in the order of `ravel_pytree(standard_errors)`, whose squares it has."""
-        batch = np.shape(self.is_valid)
-        sizes = [int(np.prod(x.shape[len(batch) :])) for x in jax.tree.leaves(self.standard_errors)]
-        [places] = np.nonzero(np.repeat(self.is_trained, sizes))
-        zeros = jnp.zeros((*batch, sum(sizes), sum(sizes)), self.trained_covariance.dtype)
-        return zeros.at[..., places[:, None], places[None]].set(self.trained_covariance)
+        if np.ndim(self.is_valid):  # fits stacked by `vmap`
+            return jax.vmap(lambda fit: fit.covariance)(self)
+        size, places = optax.tree.size(self.standard_errors), self.trained_places
+        zeros = jnp.zeros((size, size), self.trained_covariance.dtype)
+        return zeros.at[places[:, None], places[None]].set(self.trained_covariance)
 
     @property
     def message(self) -> str:
@@ -132,14 +131,16 @@ def uncertainty(fun: Callable[..., Any], result: Result, args: tuple = ()) -> Un
 
     errors = everywhere(found.standard_errors)
     leaves = variables.structure.flatten_up_to(errors)
-    return dataclasses.replace(
-        found,
+    is_trained = [
+        np.full(np.size(leaf), fixed is None)
+        for fixed, leaf in zip(variables.fixed, leaves)
+        if leaf is not None
+    ]
+    return found._replace(
         standard_errors=errors,
         on_bound=everywhere(found.on_bound, bool),
         unidentified=everywhere(found.unidentified, bool),
-        is_trained=tuple(
-            fixed is None for fixed, leaf in zip(variables.fixed, leaves) if leaf is not None
-        ),
+        trained_places=jnp.asarray(np.flatnonzero(np.concatenate(is_trained))),
     )
 
 
@@ -185,5 +186,5 @@ def _of_trained(
         unidentified=as_flags(unidentified),
         is_valid=is_valid,
         trained_covariance=covariance,
-        is_trained=(),
+        trained_places=jnp.arange(x.size),
     )
