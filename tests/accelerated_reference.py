@@ -19,7 +19,7 @@ LEARNING_RATE = 0.01
 HANDOVER_LEAST, ENTRIES_PER_EVALUATION = 75, 8000
 # The judge.
 ROUNDING, RESOLVED_IN_ROUNDINGS, JUMP_IN_SLOPES = 2 * EPS, 1000, 100
-RECHECK_EVERY, RECHECK_UNEXPLAINED_EVERY, RETURNS = 5, 2, 2
+RECHECK_EVERY, RECHECK_UNEXPLAINED_EVERY, RETURNS = 5, 2, 3
 PATIENCE, DOUBT_DURATION, DRIFT_CALLS = 8, 20, 12
 REPEATABLE, AGREEMENT, DRIFT_CALLS_WITHOUT_VALUE = 16 * EPS, 0.1, 40
 TIED_IN_NOISES, RESOLVED_IN_NOISES, NOISE_DECAY = 3.0, 30.0, 0.98
@@ -27,6 +27,8 @@ RESIDUAL_ERROR, MOST_NOISE = 100 * EPS, EPS**0.25
 # What a trial says about the next step.
 SHORTEST_RETRY, LONGEST_RETRY, GROWTH, QUADRATIC_GROWTH = 0.14, 0.6, 3.0, 10.0
 NEARLY_QUADRATIC, CUBIC_LIMIT = 0.1, 3.0
+# What follows in a chain.
+ALIKE, LEAST_SCALE, LARGEST_DECAY = 0.2, 1e-3, 0.25
 
 
 class Reference:
@@ -37,6 +39,7 @@ class Reference:
         self.lower, self.upper = bounds or (-np.inf, np.inf)
         self.seen = set()
         self.judge, self.model = Judge(self.seen), None
+        self.followers = Followers(size, self.seen)
         # The accepted point, its gradient, and how much that changes from call to call.
         self.params, self.grad, self.drift = np.zeros((3, size))
         # Which coordinates the last update held, and which it surely meant to move.
@@ -51,6 +54,8 @@ class Reference:
         free = ~self.held & ~stuck
         trial = Trial(np.where(free, x - self.params, 0), free, self.grad + self.drift, grad)
         trial.least_gain = self.model.least_gain if isinstance(self.model, Dense) else 0
+        has_returned_twice = self.judge.returns >= 2 and evaluations > 0
+        self.followers.measure(x, self.params, trial.old_slope, has_returned_twice)
         self.judge.decide(
             trial,
             value,
@@ -106,7 +111,9 @@ class Reference:
         step = np.clip(step, origin.room_below, origin.room_above)
         self.held = ~origin.free
         self.meant_to_move = ~at_bound & (stuck | (np.abs(step) > sure_move))
-        return self.params + step
+        way_back = self.params - x
+        extra = way_back / self.followers.scale - way_back + self.followers.decays * x
+        return self.params + step + extra
 
     def first_model(self, origin):
         sizes = np.full_like(origin.params, self.learning_rate or LEARNING_RATE)
@@ -116,6 +123,31 @@ class Reference:
                 own_sizes, self.seen, alike=self.learning_rate is None and are_alike(origin)
             )
         return Limited(sizes, self.memory, self.seen)
+
+
+class Followers:
+    """The scale and the weight decay after the optimizer, as two returns in a row show them."""
+
+    def __init__(self, size, seen):
+        self.seen, self.decays = seen, np.zeros(size)
+        self.slope, self.undone, self.scale = 0.0, 0.0, 1.0
+
+    def measure(self, x, origin, slope, has_returned_twice):
+        before, undone = self.undone, 1 - slope / self.slope if self.slope else 1.0
+        self.slope, self.undone, self.scale = slope, undone, 1.0
+        if not has_returned_twice:
+            return
+        if abs(undone - before) <= ALIKE * before and undone > LEAST_SCALE:
+            self.seen.add("made up for a scale")
+            self.scale = undone
+            return
+        missed = (np.abs(origin - x) > RESOLUTION * np.abs(origin)) & (origin != 0)
+        shares = (origin - x)[missed] / origin[missed]
+        if abs(undone) > ALIKE or not missed.any():
+            return
+        if shares.std() <= ALIKE * abs(shares.mean()) and abs(shares.mean()) < LARGEST_DECAY:
+            self.seen.add("made up for weight decay")
+            self.decays[missed] = np.clip(self.decays[missed] + shares, 0, LARGEST_DECAY)
 
 
 @dataclass

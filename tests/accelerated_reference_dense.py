@@ -99,9 +99,11 @@ class Dense:
         slope_left = trial.slope / trial.old_slope if descent > 0 else 0.0
 
         planned_descent = -trial.old_grad @ np.where(trial.free, self.H @ self.pull, 0)
+        self.made = 1.0
         if usable and 0 < descent < SHORTENED * planned_descent:
             self.seen.add("made only in part")
-            self.pull = self.pull * descent / planned_descent
+            self.made = descent / planned_descent
+            self.pull = self.pull * self.made
         if curved:
             self.learn_curvature(trial)
         elif usable and trial.accepted:
@@ -243,7 +245,7 @@ class Dense:
             self.units = np.where(shown > TOO_SHORT * self.units, shown, self.units)
             least = TOO_SHORT * magnitudes
         elif progressed:
-            starved = self.negligible & (relative_changes(trial) < STEADY_CHANGE)
+            starved = self.negligible & (relative_changes(trial) < STEADY_CHANGE * self.made)
             if starved.any():
                 self.seen.add("fed")
             feeding = np.where(starved, FEEDING, 1)

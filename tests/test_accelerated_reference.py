@@ -99,6 +99,7 @@ class Case(NamedTuple):
     settings: tuple = ()
     has_value: bool = True
     project: Callable = np.asarray
+    scale: float = 1.0  # It multiplies each update.
 
 
 FAR, ON_A_FACE = [-1.2, 1.0, -0.5, 0.8], [-1.2, 0.9, -0.5, 0.8]
@@ -140,6 +141,10 @@ QUICK = {
         40,
         {"held from outside"},
         project=lambda x: np.minimum(x, 0.6),
+    ),
+    "a scale follows": Case(walled, FAR, 40, {"made up for a scale"}, scale=3),
+    "weight decay follows": Case(
+        steady(valley), FAR, 60, {"made up for weight decay"}, project=lambda x: 0.99 * x
     ),
     "bounds": Case(
         steady(slow_bowl),
@@ -194,10 +199,10 @@ def test_the_library_takes_the_steps_of_the_reference(name, x64):
 
         rounding = 4 * np.finfo(float).eps * np.abs(x).max()
         tolerance = TOLERANCE * np.abs(expected - reference.params).max() + rounding
-        x = x + np.asarray(move)
-        np.testing.assert_allclose(x, expected, 0, tolerance, err_msg=f"at call {call}")
+        move = np.asarray(move)
+        np.testing.assert_allclose(x + move, expected, 0, tolerance, err_msg=f"at call {call}")
         np.testing.assert_array_equal(state.origins, reference.params)
-        x = case.project(x)
+        x = case.project(x + case.scale * move)
     assert case.branches <= reference.seen
 
 

@@ -123,6 +123,15 @@ def test_a_model_of_the_curvature_needs_an_init_that_sees_the_whole_parameters(m
         mapped(run, cpu_devices, (P("x"), P(None, "x")), P("x"))(STARTS["w"][0], X)
 
 
+@each(["accelerated_rprop"])
+def test_shards_without_a_value_are_not_taken_for_runs(make, cpu_devices):
+    def run(w):
+        return make().update(w, make().init(w), w)[0]
+
+    with pytest.raises(ValueError, match="Pass the loss as `value=`"):
+        mapped(run, cpu_devices, P("x"), P("x"))(STARTS["w"][0])
+
+
 @each(["adam", "irprop_plus", "irprop_plus_full"], quick=["irprop_plus"])
 def test_shard_map_with_sharded_data_and_the_loss_of_one_device(make, cpu_devices):
     def run(params, x, y):

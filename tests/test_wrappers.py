@@ -107,10 +107,27 @@ def test_a_schedule_a_clip_or_weight_decay_may_follow(make):
         return least_squares(train(optimizer, least_squares, jnp.ones(6), 1000)[0])
 
     least = least_squares(np.linalg.lstsq(MATRIX, TARGET)[0])
-    # The decay of `accelerated_rprop` goes before it, which test_changing_loss.py covers.
-    decay = 0.0 if make.__name__ == "accelerated_rprop" else 1e-3
-    for settings in [(0.1, np.inf, 0.0), (1.0, 0.01, 0.0), (1.0, np.inf, decay)]:
+    for settings in [(0.1, np.inf, 0.0), (1.0, 0.01, 0.0), (1.0, np.inf, 1e-3)]:
         assert final_loss(*settings) < 1.01 * least
+
+
+@each(["accelerated_rprop", "accelerated_limited"], quick=())
+def test_accelerated_rprop_makes_up_for_what_follows(make):
+    times = np.linspace(0, 4, 30, dtype="float32")
+
+    def loss(p):
+        curve = p["height"] * jnp.exp(-p["rate"] * times) + p["floor"]
+        return ((curve - 1200 * np.exp(-0.4 * times) - 80) ** 2).mean()
+
+    @jax.jit
+    def late_loss(scale, decay):
+        mask = {"height": True, "rate": True, "floor": False}
+        optimizer = optax.chain(make(), optax.scale(scale), optax.add_decayed_weights(-decay, mask))
+        first = jax.tree.map(jnp.float32, {"height": 1000, "rate": 1, "floor": 0})
+        return jnp.median(jax.vmap(loss)(train(optimizer, loss, first, 1500)[2])[-100:])
+
+    for scale, decay in [(0.03, 0.0), (2.0, 0.0), (3.0, 0.0), (1.0, 1e-5), (1.0, 0.01)]:
+        assert late_loss(scale, decay) < 1, (scale, decay)
 
 
 @each(KERNELS, quick=["irprop_plus"])

@@ -30,7 +30,7 @@ def accelerated_rprop(
     that raises the loss is undone. So the current parameters are a trial; `minimize` returns the
     best point. Where `value` is missing, changes between calls, or is not the loss that the
     gradient belongs to, trials are judged by the gradient. In a chain, a scale or a clip may
-    follow it. Weight decay goes before it, because it has to be part of the gradient.
+    follow it. To regularize, weight decay goes before it, where it is part of the gradient.
 
     For full batches only: it compares gradients between calls. For mini-batches use
     `minibatch_rprop`; docs/choosing.md compares the optimizers.

@@ -12,8 +12,9 @@ from jax import Array
 # A recheck follows this many rejections in a row, or fewer if the slopes do not explain them.
 _RECHECK_EVERY, _RECHECK_UNEXPLAINED_EVERY = 5, 2
 # The way back from a far trial is rounded, and may miss the accepted point. A second try lands on
-# it, unless something outside moves the parameters. Then the point where it lands has to do.
-RETURNS = 2
+# it, unless something outside moves the parameters. A third makes up for what `followers` can
+# measure of that, and then the point where it lands has to do.
+RETURNS = 3
 # A drift is measured anew after this many calls. That is soon enough to keep the value doubted.
 _DRIFT_CALLS = 12
 _DRIFT_CALLS_WITHOUT_VALUE = 40  # Nothing else would show that a drift has begun.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from rpropx._accelerated import held
+from rpropx._accelerated import followers, held, rechecks
 from rpropx._accelerated.arithmetic import masked, ratio
 from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.judge import Record, Verdict, judge
@@ -49,8 +49,10 @@ class Accelerated(Rule):
             origins=layout.join(map(jnp.zeros_like, sizes)),
             grads=layout.join(jnp.zeros_like(size, dtype) for size in sizes),
             drifts=layout.join(jnp.zeros_like(size, dtype) for size in sizes),
+            decays=layout.join(jnp.zeros_like(size, dtype) for size in sizes),
             plans=layout.join(jnp.zeros_like(size, jnp.int8) for size in sizes),
             record=Record.start(),
+            way=followers.Way.none(dtype),
             limited=models.limited,
             dense=models.dense,
             version=jnp.full((), VERSION, jnp.int32),
@@ -74,6 +76,7 @@ class _Accepted(NamedTuple):
     origins: list[Array]
     grads: list[Array]
     drifts: list[Array]
+    decays: list[Array]
     plans: list[Array]
 
 
@@ -86,6 +89,7 @@ def _update(
         origins=blocks.gather(layout.split(state.origins)),
         grads=blocks.gather(layout.split(state.grads)),
         drifts=blocks.gather(layout.split(state.drifts)),
+        decays=blocks.gather(layout.split(state.decays)),
         plans=blocks.gather(layout.split(state.plans), jnp.int8),
     )
 
@@ -121,11 +125,13 @@ def _update(
     models = models.stored(layout, blocks, before=state.models)
 
     # 4. Go to the accepted point, and unless that is to be rechecked, take the step from there.
+    way, scale, decays = _followers(point, old, state, trial)
     moves, plans, sure = [], [], held.sure_moves(point, origins)
     for i, (step, longest) in enumerate(zip(steps, point.longest_steps)):
         step = jnp.where(stuck[i], -jnp.sign(grads[i]) * sure[i], jnp.clip(step, -longest, longest))
         step = jnp.where(verdict.record.returns > 0, 0, step)
-        moves.append((origins[i] - point.params[i]) + step)
+        way_back = (origins[i] - point.params[i]) * (1 / scale)
+        moves.append(way_back + step + decays[i] * point.params[i])
         cut = point.boxes[i].cut(origins[i], step)
         plans.append(held.planned(cut, sure[i], stuck=stuck[i], at_bound=at_bound[i]))
 
@@ -136,8 +142,10 @@ def _update(
         origins=layout.join(in_own_dtypes(origins)),
         grads=layout.join(blocks.scatter(grads)),
         drifts=layout.join(blocks.scatter(drifts)),
+        decays=layout.join(blocks.scatter(decays)),
         plans=layout.join(blocks.scatter(plans)),
         record=verdict.record,
+        way=way,
         limited=models.limited,
         dense=models.dense,
     )
@@ -179,6 +187,17 @@ def _judged(
         loss_changed=verdict.loss_changed,
         is_drifting=record.drifting > 0,
     ), verdict
+
+
+def _followers(
+    point: Point, old: _Accepted, state: AcceleratedState, trial: Trial
+) -> tuple[followers.Way, Array, list[Array]]:
+    """The way to `point`, and the scale and the weight decay that this update makes up for."""
+    way, record = state.way.then(trial.old_slope), state.record
+    twice = (record.returns >= rechecks.RETURNS - 1) & (record.evaluations > 0)
+    scale = followers.scale(state.way, way, has_returned_twice=twice)
+    decays = followers.decays(old.decays, point, old.origins, way, is_due=twice & (scale == 1))
+    return way, scale, decays
 
 
 def _usable(grad: list[Array]) -> tuple[list[Array], Array]:

@@ -7,6 +7,7 @@ from jax import Array
 
 from rpropx._accelerated.blocks import Blocks
 from rpropx._accelerated.dense.model import Dense
+from rpropx._accelerated.followers import Way
 from rpropx._accelerated.judge import Record
 from rpropx._accelerated.limited.model import Limited
 from rpropx._accelerated.models import Models
@@ -25,8 +26,10 @@ class AcceleratedState(NamedTuple):
         origins: The last accepted point, from which each trial starts.
         grads: The gradient there.
         drifts: How much it changes from call to call.
+        decays: The share of each parameter that weight decay later in a chain takes off per call.
         plans: Whether the last update held each coordinate or meant to move it.
         record: The loss at `origins`, and the counts by which trials are judged.
+        way: How far the last point was from `origins`.
         limited: The limited-memory model, or a placeholder if there is only a dense one.
         dense: The dense model, or a placeholder if there is only a limited-memory one.
         version: The version of this layout.
@@ -35,8 +38,10 @@ class AcceleratedState(NamedTuple):
     origins: PyTree
     grads: PyTree
     drifts: PyTree
+    decays: PyTree
     plans: PyTree
     record: Record
+    way: Way
     limited: Limited
     dense: Dense
     version: Array

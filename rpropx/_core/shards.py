@@ -85,6 +85,12 @@ def _together(update: Update, call: Call, apart: Axes) -> tuple[PyTree, Any]:
     rule, layout = call.rule, call.rule.layout(call.state)
     counters = _map_state(rule, call.state, each=lambda _: None)
     runs = apart & varying_axes(counters if call.value is None else call.value)
+    # Without `check_vma` even a constant varies, and each device counts as a run.
+    if rule.uses_value and call.value is None and runs - varying_axes(()):
+        raise ValueError(
+            f"Inside `shard_map`, `{rule.name}` cannot tell whether the devices hold a run each or "
+            "shards of one run's parameters. Pass the loss as `value=`, which shows that."
+        )
     split = varying_axes(layout.leaves) - runs
     if split:
         is_of_shard = fits_settings(rule, call.state)

@@ -63,7 +63,8 @@ class _Pair(NamedTuple):
         step: s.
         grad_change: y, scaled so that s·y is the curvature at the accepted end of the step.
         curvature: That s·y.
-        planned: The step that was proposed, shortened to as much of it as was made.
+        made: The share of the proposed step that was made, or 1 if that is nearly all.
+        planned: The proposed step, shortened to that share.
         slope_left: The slope at the end of the step, as a share of that at its start.
         usable: Whether it was a step along the model's own direction, on one loss.
         curved: Whether it is usable, and the loss curved upwards along it, but not wildly.
@@ -72,6 +73,7 @@ class _Pair(NamedTuple):
     step: Array
     grad_change: Array
     curvature: Array
+    made: Array
     planned: Step
     slope_left: Array
     usable: Array
@@ -103,12 +105,14 @@ def _pair(model: Dense, trial: Trial) -> _Pair:
     is_own = (model.stage != RETREAT) & jnp.any(model.planned.whitened != 0)
     usable = trial.comparable & is_own & jnp.any(step != 0)
     made = ratio(descent, -(old_grad @ model.planned.plain), otherwise=1)
+    made = jnp.where((made > 0) & (made < _SHORTENED), made, 1)
     is_tame = trial.accepted | (curvature <= _WILD * descent)
     return _Pair(
         step=step,
         grad_change=trial.curvature_correction * grad_change,
         curvature=trial.curvature_correction * curvature,
-        planned=model.planned.times(jnp.where((made > 0) & (made < _SHORTENED), made, 1)),
+        made=made,
+        planned=model.planned.times(made),
         slope_left=1 - ratio(curvature, descent, otherwise=1),
         usable=usable,
         curved=usable & is_tame & (curvature > smallest_normal(step.dtype) ** 0.5),
@@ -156,7 +160,8 @@ def _remeasured(model: Dense, change: Change, trial: Trial, origin: Origin, pair
     by_signs, sizes = model.stage == SIGNS, model.signs.sizes
     dtype, longest = sizes.dtype, longest_step(sizes.dtype)
     progressed = trial.accepted & pair.usable & (model.idle == 0)
-    starved = progressed & (model.negligible > 0) & (relative_change(trial) < _STEADY_CHANGE)
+    is_steady = relative_change(trial) < _STEADY_CHANGE * pair.made
+    starved = progressed & (model.negligible > 0) & is_steady
     old_units = jnp.where(starved, jnp.minimum(_FEEDING * model.units, longest), model.units)
     units = jnp.where(progressed & (trial.step != 0), _UNIT_DECAY, 1) * old_units
     shows_unit = by_signs & (_UNIT_IN_STEPS * sizes > _TOO_SHORT * units)
