@@ -91,7 +91,8 @@ def paths(
     points = points[np.isfinite(points).all(1)]
     xlim, ylim = xlim or _padded(points[:, 0]), ylim or _padded(points[:, 1])
     ax = _axes(ax)
-    _contours(ax, fun, _labelled(results)[0][1].params, xlim, ylim)
+    (_, first), *_ = _labelled(results)
+    _contours(ax, fun, first.params, xlim, ylim)
     for label, history in runs:
         [line] = ax.plot(*history.params.T, ".-", linewidth=1, markersize=3, label=label)
         ax.plot(*history.params[history.undone].T, "x", color=line.get_color(), markersize=7)
@@ -107,9 +108,9 @@ def step_sizes(result: Result, *, ax: "Axes | None" = None) -> "Axes":
 
     For more than 64 coordinates these are of the 64 that the history samples.
     """
-    runs = _histories(result)
-    sizes = runs[0][1].step_sizes
-    if len(runs) > 1 or sizes is None:
+    (_, history), *others = _histories(result)
+    sizes = history.step_sizes
+    if others or sizes is None:
         raise ValueError("`step_sizes` needs one run, made with one of rpropx's optimizers.")
     ax, steps = _axes(ax), np.arange(len(sizes))
     least, low, median, high, most = np.quantile(sizes, [0, 0.25, 0.5, 0.75, 1], axis=1)

@@ -86,3 +86,13 @@ def test_a_splitter_keeps_the_arithmetic_out_of_its_pieces():
 
     assert copies(xla.splitter) == 1
     assert copies(lambda lengths: functools.partial(jax.lax.split, sizes=lengths)) == 6
+
+
+def test_unstacked_entries_share_their_kernels():
+    def distinct_slices(unstack):
+        readers = jax.jit(lambda stack: [jnp.sin(entry) for entry in unstack(stack)])
+        text = readers.lower(jnp.ones((6, 8))).compile().as_text()
+        return len(set(re.findall(r"slice=\S+|dynamic_slice_sizes=\S+", text)))
+
+    assert distinct_slices(xla.unstacked) == 1
+    assert distinct_slices(jnp.unstack) == 6

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rpropx._core.precision import widest_dtype
 from rpropx._core.sharding import keep_whole, replicate
 from rpropx._core.xla import splitter
 
@@ -42,7 +43,7 @@ class Blocks:
     def __init__(self, parts: list[Any]):
         self.part_shapes = [part.shape for part in parts]
         self.total = sum(part.size for part in parts)
-        self.dtype = jnp.dtype(f"float{max([32, *(8 * part.dtype.itemsize for part in parts)])}")
+        self.dtype = widest_dtype(parts)
         self.joined = [
             index
             for index, part in enumerate(parts)

@@ -6,7 +6,7 @@ A long axis learns only its leading directions. They replace its first coordinat
 are the axes themselves, turned just enough to stay orthogonal.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from rpropx._core.factorize import inverse, orthonormalized
 from rpropx._core.sharding import keep_whole
 
 # The ridge keeps a direction in place while the samples say nothing about it. Were it near the
@@ -102,12 +103,12 @@ class Basis(NamedTuple):
             # Householder QR picks signs that keep I − Uᵀ·E well conditioned, except for a column
             # that is exactly on its axis.
             image += _LEAST_RIDGE**2 * _cosines(length, rank, old.dtype)
-        new = _orthonormalized(image[:, jnp.argsort(-strengths)])
+        new = orthonormalized(image[:, jnp.argsort(-strengths)])
         sketch = sketch @ (old.T @ new)
         if self.partners is None:
             return Basis(new, None, sketch)
         vectors = jnp.eye(length, rank, dtype=new.dtype) - new
-        return Basis(vectors, vectors @ _inverse(vectors[:rank].T), sketch)
+        return Basis(vectors, vectors @ inverse(vectors[:rank].T), sketch)
 
     def inherit(self, old: "Basis", x: Array, axis: int) -> Array:
         """Per-direction statistics `x` of `old`, averaged by overlap onto this basis."""
@@ -143,25 +144,13 @@ def times(matrix: Array, x: Array, axis: int) -> Array:
     return jnp.moveaxis(jnp.tensordot(matrix, x, (1, axis)), 0, axis)
 
 
-def _one_at_a_time(factorize: Callable[[Array], Array]) -> Callable[[Array], Array]:
-    """`factorize`, which `vmap` applies to one matrix after the other.
-
-    On a CPU, jaxlib hands a batch to XLA's threads, and waits for them on one of those threads. So
-    as many batches at once as there are cores would wait for ever.
-    """
-    in_turn = jax.custom_jvp(jax.custom_batching.sequential_vmap(factorize))
-    in_turn.defjvp(lambda primals, tangents: jax.jvp(factorize, primals, tangents))
-    return in_turn
-
-
-@_one_at_a_time
-def _orthonormalized(columns: Array) -> Array:
-    return jnp.linalg.qr(columns).Q
-
-
-@_one_at_a_time
-def _inverse(matrix: Array) -> Array:
-    return jnp.linalg.inv(matrix)
+def along_each_axis(
+    method: Callable[[Basis, Array, int], Array], bases: Iterable[tuple[int, Any]], x: Array
+) -> Array:
+    """`x` after a `method` of each basis, along the axis that it is paired with. `None` is none."""
+    for axis, basis in bases:
+        x = x if basis is None else method(basis, x, axis)
+    return x
 
 
 def _cosines(length: int, rank: int, dtype: Any) -> Array:

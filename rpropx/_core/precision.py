@@ -1,5 +1,6 @@
 """The dtype in which a rule computes, and the smallest and largest changes that a dtype holds."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -21,6 +22,12 @@ def is_half(dtype: Any) -> bool:
 def working_dtype(dtype: Any) -> jnp.dtype:
     """The dtype of a parameter's state. Half precision is too coarse, and adapts in float32."""
     return jnp.dtype("float32") if is_half(dtype) else jnp.dtype(dtype)
+
+
+def widest_dtype(arrays: Iterable[Any]) -> jnp.dtype:
+    """The working dtype of whatever these real `arrays` share."""
+    dtypes = [jnp.dtype("float32"), *(x.dtype for x in arrays)]
+    return max(dtypes, key=lambda dtype: dtype.itemsize)
 
 
 def widen(x: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Hints that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what most buy."""
+"""Hints that steer XLA's CPU compiler. tests/test_compiler_hints.py shows what each buys."""
 
 import functools
 from collections.abc import Callable, Sequence

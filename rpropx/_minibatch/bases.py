@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rpropx._core.basis import Basis, raveled
+from rpropx._core.precision import widest_dtype
 from rpropx._core.xla import unstacked
-from rpropx._minibatch.state import widest_dtype
 
 # The bases of one part, by the axis that each turns.
 Bases = dict[int, Basis]

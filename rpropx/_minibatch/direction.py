@@ -1,13 +1,12 @@
 """From a gradient to a direction of about unit size."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rpropx._core.basis import Basis
+from rpropx._core.basis import Basis, along_each_axis
 from rpropx._core.precision import cast, clip, largest_finite, smallest_normal
 from rpropx._core.recovery import input_failed
 from rpropx._minibatch.bases import Bases
@@ -44,14 +43,15 @@ def normalized(
     """
     grad, count, bases = cast((grad, count, bases), old.rms.dtype)
     if bases:
-        grad = _per_axis(Basis.into, bases, usable(grad))
+        grad = along_each_axis(Basis.into, bases.items(), usable(grad))
     rms = _updated_rms(old.rms, grad, count)
 
     # The peak has a division of its own, because XLA would store a shared one in a new array.
     divisor, largest = jnp.where(rms > _negligible(rms), rms, 1), LARGEST_DIRECTION * rms
     direction = clip(grad, -largest, largest) / divisor
     peak = seeing(old.peak, _capped(jnp.abs(grad), largest), over=divisor)
-    return _per_axis(Basis.out_of, bases, direction), Statistics(rms=rms, peak=peak)
+    direction = along_each_axis(Basis.out_of, bases.items(), direction)
+    return direction, Statistics(rms=rms, peak=peak)
 
 
 def usable(grad: Array) -> Array:
@@ -88,9 +88,3 @@ def _negligible(like: Array) -> float:
 
 def _largest_gradient(like: Array) -> float:
     return largest_finite(like.dtype) / _HEADROOM
-
-
-def _per_axis(method: Callable[[Basis, Array, int], Array], bases: Bases, x: Array) -> Array:
-    for axis, basis in bases.items():
-        x = method(basis, x, axis)
-    return x

@@ -16,6 +16,7 @@ from jax import Array
 
 from rpropx._core.leaves import Layout, PyTree
 from rpropx._core.packing import Step, pack, width_mark
+from rpropx._core.precision import widest_dtype
 from rpropx._core.rule import STATIC, Part, Rule
 from rpropx._minibatch import averaging, direction, learning, remainders, review
 from rpropx._minibatch.averaging import Motion
@@ -24,7 +25,7 @@ from rpropx._minibatch.decay import decay_rates
 from rpropx._minibatch.direction import Statistics
 from rpropx._minibatch.forgetting import PEAK_DTYPE
 from rpropx._minibatch.review import Record, Window
-from rpropx._minibatch.state import VERSION, MinibatchState, widest_dtype
+from rpropx._minibatch.state import VERSION, MinibatchState
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax.numpy as jnp
 from jax import Array
 
 from rpropx._core.leaves import PyTree
@@ -19,11 +18,6 @@ WAITING = 3  # There is nothing left to take back.
 def is_running(step: Step) -> Array:
     """Whether the coordinate's last gradient was a number: it is neither undoing nor waiting."""
     return step.kind < UNDOING
-
-
-def widest_dtype(parts: list[Array]) -> jnp.dtype:
-    """The dtype of the fields that all parts share."""
-    return jnp.dtype(f"float{8 * max([4, *(part.dtype.itemsize for part in parts)])}")
 
 
 class MinibatchState(NamedTuple):

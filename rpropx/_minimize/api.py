@@ -27,6 +27,8 @@ from rpropx._minimize.run import NO_END, Limits, Pause
 from rpropx._minimize.static import has_tracers
 from rpropx._minimize.variables import Variables, as_arrays, only_arrays, variables_of
 
+_DEFAULT_OPTIMIZER = accelerated_rprop()
+
 
 def minimize(
     fun: Callable[..., Any],
@@ -145,7 +147,7 @@ def _check_functions(fun: Any, **optional: Any) -> None:
 
 def _optimizer(optimizer: Any) -> optax.GradientTransformation:
     if optimizer is None:
-        return accelerated_rprop()
+        return _DEFAULT_OPTIMIZER
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(
             f"`optimizer` must be an Optax transformation, but got {optimizer!r}. "

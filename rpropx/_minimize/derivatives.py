@@ -89,7 +89,8 @@ def _minimum_jvp(evaluate: Any, primals: Any, tangents: Any) -> tuple[Point, Poi
         return change_of(of_changing, [given[i] for i in places], [directions[i] for i in places])
 
     def gradient(x: Array) -> Array:
-        return gradient_of(evaluate(inputs.closed_over, as_params(x, point))[1], point)
+        _, grad = evaluate(inputs.closed_over, as_params(x, point))
+        return gradient_of(grad, point)
 
     # A face holds a coordinate only while the slope presses against it.
     at_upper = known.at_upper & (grad < 0)

@@ -7,7 +7,6 @@ reads as it reads any other checkpoint. Released pickles call `_unpickle`, so it
 """
 
 import copyreg
-import dataclasses
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -30,25 +29,19 @@ def register(exports: Iterable[Any]) -> None:
         cls
         for module in modules
         for cls in vars(module).values()
-        if isinstance(cls, type) and cls.__module__ == module.__name__ and hasattr(cls, "_fields")
+        if isinstance(cls, type) and cls.__module__ == module.__name__
     ]
-    for cls in filter(_field_names, public + private):
-        _CLASSES[cls.__name__, frozenset(_field_names(cls))] = cls
-        copyreg.pickle(cls, _reduce)
-
-
-def _field_names(cls: type) -> list[str]:
-    if dataclasses.is_dataclass(cls):
-        return [field.name for field in dataclasses.fields(cls)]
-    return list(getattr(cls, "_fields", ()))
+    for cls in public + private:
+        if fields := getattr(cls, "_fields", None):
+            _CLASSES[cls.__name__, frozenset(fields)] = cls
+            copyreg.pickle(cls, _reduce)
 
 
 def _reduce(record: Any) -> tuple[Any, tuple[str, dict[str, Any]]]:
     cls = type(record)
     # A private class borrows the method of the public class that most of them are part of.
     public: Any = cls if cls.__module__ == "rpropx" else AcceleratedState
-    fields = {name: getattr(record, name) for name in _field_names(cls)}
-    return public._unpickle, (cls.__name__, fields)
+    return public._unpickle, (cls.__name__, record._asdict())
 
 
 def _unpickle(_: type, name: str, fields: dict[str, Any]) -> Any:

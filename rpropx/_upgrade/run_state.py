@@ -1,16 +1,10 @@
 """The earlier layouts of `RunState`."""
 
-from typing import Any
-
 from rpropx._minimize.result import RunState, fresh_state
-from rpropx._upgrade import misfit
-from rpropx._upgrade.fit import fit
+from rpropx._upgrade.fields import Fields, kept
 
 
-def from_1(saved: dict[str, Any], like: RunState) -> RunState:
+def from_1(saved: Fields, like: RunState) -> RunState:
     """Version 1 kept no counters. They start afresh, as they did in each call of that release."""
-    same = {}
-    for name in ("current", "best", "reach", "opt_state"):
-        with misfit.inside(like, name):
-            same[name] = fit(saved.get(name), getattr(like, name))
+    same = kept(saved, like, "current", "best", "reach", "opt_state")
     return fresh_state(same["opt_state"], same["current"])._replace(**same)

@@ -93,8 +93,8 @@ def accumulate(
             )
             return updates, _new_pass(state, inner_state)
 
-        finished = jax.eval_shape(finish_pass)
-        waiting = jax.tree.map(varying_like, finished, (optax.tree.zeros_like(finished[0]), state))
+        updates, _ = finished = jax.eval_shape(finish_pass)
+        waiting = jax.tree.map(varying_like, finished, (optax.tree.zeros_like(updates), state))
         return when(state.chunk == num_chunks, lambda _: finish_pass(), waiting)
 
     def update(

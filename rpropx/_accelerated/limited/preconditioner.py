@@ -10,7 +10,7 @@ from jax import Array
 
 from rpropx._accelerated.blocks import Blocks, Shape
 from rpropx._accelerated.trial import Trial
-from rpropx._core.basis import Basis
+from rpropx._core.basis import Basis, along_each_axis
 from rpropx._core.step_size import Adaptation, compare_signs
 
 _ETA_MINUS, _ETA_PLUS = 0.8, 1.25
@@ -44,9 +44,7 @@ class Preconditioner(NamedTuple):
         """`vector`, after a `method` of `Basis` along each axis of each member."""
 
         def of_member(bases: Bases, x: Array) -> Array:
-            for axis, basis in enumerate(bases):
-                x = x if basis is None else method(basis, x, axis)
-            return x
+            return along_each_axis(method, enumerate(bases), x)
 
         return [_per_member(of_member, bases, x) for bases, x in zip(self.bases, vector)]
 

@@ -76,9 +76,7 @@ class Memory(NamedTuple):
 
         # Outside a branch XLA would repeat the write, on a copy of the ring, for each reader.
         steps, differences = when_on_cpu(
-            valid,
-            lambda old: (written(old[0], s), written(old[1], y)),
-            (self.steps, self.differences),
+            valid, lambda rings: list(map(written, rings, (s, y))), [self.steps, self.differences]
         )
         products = _products(steps, y)
         curved = valid & (products[self.slot] > _LEAST_CURVATURE)

@@ -12,7 +12,7 @@ from jax import Array
 from rpropx._core.box import boxes
 from rpropx._core.branches import either
 from rpropx._core.leaves import PyTree
-from rpropx._core.precision import cast, resolution, widen, working_dtype
+from rpropx._core.precision import cast, resolution, widen, widest_dtype
 from rpropx._core.sharding import replicate
 from rpropx._minimize.check.state import Sample, Site
 from rpropx._minimize.objective import Objective, Point, layout_of, negligible_move, parts_of
@@ -21,8 +21,7 @@ from rpropx._minimize.objective import Objective, Point, layout_of, negligible_m
 def as_vector(parts: Iterable[Any], like: Point) -> Array:
     """One number, or one array that broadcasts, for each part of the parameters, as a vector."""
     xs = parts_of(like.params)
-    dtypes = [working_dtype(x.dtype) for x in (*xs, like.value)]
-    dtype = max(dtypes, key=lambda dtype: dtype.itemsize)
+    dtype = widest_dtype([*xs, like.value])
     whole = (jnp.broadcast_to(replicate(cast(part, dtype)), x.shape) for part, x in zip(parts, xs))
     return jnp.concatenate([part.ravel() for part in whole])
 
