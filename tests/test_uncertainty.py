@@ -94,6 +94,24 @@ def test_what_the_data_do_not_identify_is_named():
     assert "Not identified by the data, at this precision: params['w'][1], p" in found.message
 
 
+@slow
+@pytest.mark.parametrize("columns", [[0, 1, 2, 3, 4, 6], [0, 1, 5, 6]])
+def test_a_curvature_that_is_lost_in_rounding_shrinks_no_other_error(columns):
+    """Longley's years are nearly a constant, and most other columns nearly follow them."""
+    import statsmodels.api as sm
+
+    table = sm.datasets.longley.load()
+    x, y = sm.add_constant(table.exog).to_numpy()[:, columns], table.endog.to_numpy()
+    expected = sm.OLS(y, x).fit()
+
+    def nll(w, x, y):
+        return ((x @ w - y) ** 2).sum() / 2 / float(expected.scale)
+
+    found = rpropx.uncertainty(nll, rpropx.minimize(nll, expected.params, args=(x, y)), (x, y))
+    ratios = np.asarray(found.standard_errors) / expected.bse
+    assert found.is_valid and (np.isinf(ratios) | (np.abs(ratios - 1) < 0.05)).all()
+
+
 def test_no_errors_away_from_a_minimum():
     for found in (fit(max_steps=3), fit(y=2 * Y)):
         assert not found.is_valid and "not ended at a minimum" in found.message

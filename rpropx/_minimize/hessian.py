@@ -56,7 +56,7 @@ class Hessian(NamedTuple):
         )
 
     def inverse(self) -> Inverse:
-        matrix = lax.stop_gradient(self._matrix())
+        matrix = self._times_columns(jnp.eye(self.x.size, dtype=self.x.dtype))
         # With a diagonal of ones, the eigenvalues do not depend on the units of the parameters.
         scale = _inverse_root(jnp.abs(jnp.diagonal(matrix)))
         padding = jnp.diag(~self.is_free).astype(matrix.dtype)
@@ -69,12 +69,14 @@ class Hessian(NamedTuple):
             return _matmul(directions * weights[None], directions.T)
 
         nearer = self._after(_matmul(inverse_within(values > rounding), self._slopes()))
-        change = lax.stop_gradient(nearer._matrix(_OTHER_LENGTH)) - matrix
-        drift = (directions * _matmul(change, directions)).sum(axis=0)
+        responses = nearer._times_columns(_OTHER_LENGTH * directions) / _OTHER_LENGTH
+        again = _matmul(directions.T, responses)
+        drift = jnp.diagonal(again) - values
         is_real = (jnp.abs(values) > rounding) & (jnp.abs(drift) <= _MOST_DRIFT * jnp.abs(values))
-        known, doubtful = inverse_within(is_real), inverse_within(~is_real)
+        known = inverse_within(is_real)
+        doubtful = _doubtful_variances(directions, again, is_real, least=rounding**2)
         is_minimum = ~(is_real & (values < 0)).any() & jnp.isfinite(values).all()
-        is_identified = jnp.diagonal(doubtful) <= _MOST_DOUBTFUL_VARIANCE * jnp.diagonal(known)
+        is_identified = doubtful <= _MOST_DOUBTFUL_VARIANCE * jnp.diagonal(known)
         return Inverse(jnp.where(is_minimum, known, jnp.nan), is_identified & is_minimum)
 
     def _dense_solver(self) -> Callable[[Array], Array]:
@@ -127,9 +129,31 @@ class Hessian(NamedTuple):
     def _after(self, newton_step: Array) -> "Hessian":
         return self._replace(x=lax.stop_gradient(self.x - newton_step))
 
-    def _matrix(self, length: float = 1) -> Array:
-        vectors = length * jnp.eye(self.x.size, dtype=self.x.dtype)
-        return lax.map(self.times, vectors, batch_size=min(self.x.size, _COLUMNS_AT_ONCE)) / length
+    def _times_columns(self, columns: Array) -> Array:
+        rows = lax.map(self.times, columns.T, batch_size=min(self.x.size, _COLUMNS_AT_ONCE))
+        return lax.stop_gradient(rows.T)
+
+
+def _doubtful_variances(
+    directions: Array, hessian: Array, is_real: Array, *, least: Array
+) -> Array:
+    """What the directions that are not real would add to the variance of each coordinate.
+
+    A curvature far below the rounding of the largest can still add much. A probe along its own
+    direction measures it with about twice the digits.
+
+    Args:
+        directions: The eigenvectors, as columns.
+        hessian: The Hessian in their basis, where each column was probed along its direction.
+        least: The smallest curvature that such a probe can tell from 0.
+    """
+    # First each doubtful direction is made conjugate to the real ones.
+    coupling = jnp.where(is_real[:, None] & ~is_real[None], hessian, 0)
+    shares = coupling / jnp.where(is_real, jnp.diagonal(hessian), 1)[:, None]
+    floors = jnp.where(is_real[None], 0, directions - _matmul(directions, shares))
+    on_floors = jnp.where(is_real[:, None] | is_real[None], 0, hessian)
+    values, vectors = jnp.linalg.eigh(on_floors - _matmul(shares.T, coupling))
+    return (_matmul(floors, vectors) ** 2 / jnp.maximum(jnp.abs(values), least)[None]).sum(axis=1)
 
 
 def change_of(gradient: Callable[..., Any], inputs: list[Any], directions: list[Any]) -> Any:
