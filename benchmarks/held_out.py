@@ -118,6 +118,10 @@ def race(name, arguments):
         for label, peer in PEERS.items()
     }
     if not arguments.peers_only:
+        # The cache may hold the seconds of another machine, or of a busier hour.
+        adamw = results["AdamW"]
+        _, seconds = Trainer(task, PEERS["AdamW"]).run(0, adamw["rate"], adamw["decay"])
+        results["AdamW"] = adamw | {"seconds": seconds}
         results |= {label: untuned(task, peer, seeds) for label, peer in OURS.items()}
     titles = "training loss", "held-out loss", "accuracy", "steps / AdamW's", "seconds / AdamW's"
     print(table.header(f"{name}, {task.steps} steps (rate, decay)", *titles))

@@ -44,7 +44,7 @@ def test_limits_that_contradict_each_other(make):
 
 @each()
 def test_schedule(make):
-    with pytest.raises(TypeError, match="only the first step size"):
+    with pytest.raises(TypeError, match="only sets the first step sizes"):
         make(optax.constant_schedule(0.1))
 
 

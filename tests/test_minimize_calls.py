@@ -279,7 +279,9 @@ def test_a_long_list_is_optimized_as_one_array(optimizer):
         (dict(args=(np.array([10**12]),)), r"`args\[0\]`.*32 bits"),
         (dict(bounds=[(0, 1), (3, 2), (0, 1)], x0=np.ones(3)), "lower <= upper"),
         (dict(bounds=(np.array([0, 5]), [1, 4])), "lower <= upper"),
-        (dict(bounds=[(0, 1)] * 3), r"shape \(3,\) meets a parameter of shape \(2,\)"),
+        (dict(bounds=[(0, 1)] * 3), r"has the shapes \(3,\), and they have \(2,\)"),
+        (dict(x0={"a": 1, "b": 2}, bounds=({"a": 0}, None)), "all of their keys"),
+        (dict(fun=lambda x, a, b: x @ x, args=[1.0, 2.0]), "even a list, counts as one"),
     ],
 )
 def test_mistakes(options, message):

@@ -390,3 +390,13 @@ def test_a_softmax_of_balanced_classes_stays_near_its_start(dtype, x64):
     result = minimize(softmax_loss, start, args=separable)
     assert result.value < 1e-10
     assert result.success or re.search("separated|saturated", result.message)
+
+
+@slow
+def test_a_run_ends_once_its_optimizer_has_lost_the_best_point():
+    def lucky_at_the_start(x):
+        return (x - 3) ** 2 - 10 * (x == 0)
+
+    result = rpropx.minimize(lucky_at_the_start, 0.0, optimizer=rpropx.irprop_minus())
+    assert result.status == rpropx.Status.NO_PROGRESS and not result.success
+    assert 1000 <= result.steps < 2000

@@ -76,7 +76,7 @@ def learning_rate(rates: PyTree, *, min_step_size: Any = None, max_step_size: An
         if callable(rate) or rate is None:
             raise TypeError(
                 f"`learning_rate` must be a positive number or a pytree of them, but got {rate!r}. "
-                "It is only the first step size, which then adapts, so a schedule has no meaning "
+                "It only sets the first step sizes, which then adapt, so a schedule has no meaning "
                 "here. Pass a number such as 0.01."
             )
         _array(

@@ -109,10 +109,12 @@ def spread(name: str, setting: PyTree, params: PyTree) -> PyTree:
         return params
     try:
         return jax.tree.map(spread_over, _aligned(setting, params), params, is_leaf=is_none)
-    except ValueError as error:
+    except ValueError:
+        got, needed = (jax.tree.map(jnp.shape, tree) for tree in (setting, params))
         raise ValueError(
-            f"`{name}` does not fit the parameters: {error}\nGive a number, an array (not a list) "
-            "that broadcasts to each leaf, or a pytree with the parameters' structure."
+            f"`{name}` does not fit the parameters: it has the shapes {got}, and they have "
+            f"{needed}. Give a number, an array that broadcasts to each leaf, or a pytree with the "
+            "parameters' containers and all of their keys. In `bounds`, None leaves one unbounded."
         ) from None
 
 

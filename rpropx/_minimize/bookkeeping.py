@@ -17,6 +17,8 @@ _ROUNDING_IN_EPS = 8  # A loss is rounded by about so many times eps.
 _LEAST_PROGRESS = 1e-9
 _RUNAWAY = 1e15  # Parameters that grew by this factor have diverged.
 _SAME_LEVEL = 1e-4  # Losses that differ by this share count as level.
+# Without a schedule to bring it back, an optimizer that has roamed for so many steps is lost.
+_LONGEST_ROAMING = 1000
 
 
 def after_step(run: Run, point: Point, limits: Limits) -> Run:
@@ -96,13 +98,13 @@ def facts(run: Run, limits: Limits) -> stopping.Facts:
     )
 
 
-def report(run: Run) -> stopping.Report:
+def report(run: Run, *, is_bare: bool) -> stopping.Report:
     return stopping.Report(
         finding=run.tally.finding,
         is_last=run.is_in(Phase.LAST_PROBE),
         has_run_away=_has_run_away(run),
         is_negative=run.best.value < 0,
-        is_settled=_is_settled(run),
+        is_settled=_is_settled(run) | (run.tally.idle >= _LONGEST_ROAMING) & is_bare,
     )
 
 

@@ -77,6 +77,11 @@ def _hints(error: Exception, x: PyTree, args: tuple) -> Iterator[str]:
     text = str(error).lower()
     if isinstance(error, jax.errors.TracerArrayConversionError):
         yield "`fun` is traced by JAX, so it has to use `jax.numpy` in place of NumPy and SciPy."
+    if "positional argument" in text:
+        yield (
+            f"It was called with the parameters and the {len(args)} entries of `args`. That is a "
+            "tuple, as in `args=(x, y)`: anything else, even a list, counts as one entry."
+        )
     if any(hasattr(leaf, "to_numpy") for leaf in jax.tree.leaves(args)):
         yield "JAX cannot compute with pandas objects: pass each column in `args` as `.to_numpy()`."
     if type(x) in (list, tuple) and type(x).__name__ in text:

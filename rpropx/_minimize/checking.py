@@ -121,7 +121,8 @@ def _concluded(problem: Problem, limits: Limits, run: Run, site: Site) -> Run:
         reach=extended_reach(run.reach, best.params),
         tally=tally._replace(finding=finding, noise=cast(check.noise.level, tally.noise.dtype)),
     )
-    return run._replace(phase=stopping.after_check(facts(run, limits), report(run)))
+    phase = stopping.after_check(facts(run, limits), report(run, is_bare=problem.is_bare))
+    return run._replace(phase=phase)
 
 
 def _is_held(run: Run, site: Site, check: Check) -> Array:

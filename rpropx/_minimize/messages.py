@@ -55,6 +55,9 @@ def message(
         return _MEETS_GTOL
     if status == Status.STEP_LIMIT and is_minimum:
         return _JUST_IN_TIME
+    try_float64 = f"The {bits}-bit precision may be the limit: try float64."
+    if status == Status.NON_FINITE and bits < 64:
+        return f"{status.message} {try_float64}"
     if status not in (Status.CONVERGED, Status.NO_PROGRESS):
         return status.message
 
@@ -72,5 +75,5 @@ def message(
         sentences.append(_LEVEL)
     is_sharp = status == Status.CONVERGED and finding == Finding.MINIMUM and not is_blurred
     if bits < 64 and not is_sharp and finding != Finding.HELD:
-        sentences.append(f"The {bits}-bit precision may be the limit: try float64.")
+        sentences.append(try_float64)
     return " ".join(sentences)

@@ -56,7 +56,8 @@ class Report(NamedTuple):
         is_last: Whether the check was made only because the call has to end.
         has_run_away: Whether the parameters are vastly larger than at the start.
         is_negative: Whether the loss is below 0.
-        is_settled: Whether the optimizer is near the best point, in loss or in place.
+        is_settled: Whether the optimizer is near the best point, in loss or in place, or will
+            not come back to it.
     """
 
     finding: Array
