@@ -4,7 +4,7 @@ A variant sets some of the library's constants so that one part has no effect. E
 best peer's evaluations over the variant's, as a geometric mean over all problems and seeds. A miss
 costs twice the budget.
 
-Run: python benchmarks/ablation.py [--seeds 9] [--cache DIR]
+Run: python benchmarks/ablation.py [--seeds 7] [--cache DIR]
 """
 
 import argparse
@@ -23,12 +23,12 @@ from problems import PROBLEMS
 import rpropx
 from rpropx._accelerated import trial
 from rpropx._accelerated.blocks import SMALL_PROBLEM
-from rpropx._accelerated.limited import model, preconditioner
+from rpropx._accelerated.limited import preconditioner, storage
 from rpropx._core.optimizer import _compiled_update
 
 VARIANTS = {
     "as shipped": {},
-    "no learned basis": {(model, "FIRST_REFRESH"): 1e9},
+    "no learned basis": {(storage, "FIRST_REFRESH"): 1e9},
     "no sign rule": {(preconditioner, "_ETA_MINUS"): 1, (preconditioner, "_ETA_PLUS"): 1},
     "no division by the RMS gradient": {(preconditioner, "_SQUARE_DECAY"): 1},
     "a loose radius, 100 times the last step": {
@@ -37,6 +37,9 @@ VARIANTS = {
     },
     "no cubic correction of the curvature": {(trial, "_CUBIC_LIMIT"): 1},
 }
+# These take too long to be run for every variant and seed.
+TOO_SLOW = {"large_deblurring", "wide_relu_digits", "attention_digits", "softplus_convnet"}
+TOO_SLOW |= {"wide_elu_autoencoder", "large_embeddings"}
 CONSTANTS = list(dict.fromkeys(constant for changes in VARIANTS.values() for constant in changes))
 
 
@@ -73,12 +76,13 @@ def evaluations_to_target(contest):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("problems", nargs="*", help="the default is all larger tuning problems")
-    parser.add_argument("--seeds", type=int, default=9)
+    parser.add_argument("problems", nargs="*", help="the default is most larger tuning problems")
+    parser.add_argument("--seeds", type=int, default=7)
     parser.add_argument("--cache", help="a folder that keeps the peers' curves")
     arguments = parser.parse_args()
     rows = []
-    for name in arguments.problems or [n for n, entry in PROBLEMS.items() if not entry.held_out]:
+    tuning = [name for name, entry in PROBLEMS.items() if not entry.held_out]
+    for name in arguments.problems or [name for name in tuning if name not in TOO_SLOW]:
         contest = race.contest(name, arguments.cache)
         if curves.size(contest.starts[0]) <= SMALL_PROBLEM:
             continue

@@ -206,7 +206,7 @@ def test_an_ordinary_step_writes_only_the_state_and_the_parameters():
 
 def test_alike_layers_share_their_factorizations():
     few, many = (lowered_update([(12, 8)] * n).as_text() for n in (2, 6))
-    factorization = re.compile(r"call @qr")
+    factorization = re.compile(r"call @qr|geqrf")  # Newer versions of JAX inline the call.
     assert 0 < len(factorization.findall(few)) == len(factorization.findall(many))
 
 
