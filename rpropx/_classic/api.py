@@ -45,8 +45,7 @@ def rprop_minus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
-            one plus 1,000 times the parameter's magnitude.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -98,8 +97,7 @@ def rprop_plus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
-            one plus 1,000 times the parameter's magnitude.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -151,8 +149,7 @@ def irprop_minus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
-            one plus 1,000 times the parameter's magnitude.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
@@ -205,8 +202,7 @@ def irprop_plus(
         eta_plus: η⁺, above 1. Grows a step size when its gradient keeps its sign.
         min_step_size: The floor of a step size. `None` follows the parameter: a few units in its
             last place.
-        max_step_size: The ceiling of a step size. `None` stops its growth at 10 times the first
-            one plus 1,000 times the parameter's magnitude.
+        max_step_size: The ceiling of a step size. `None` only keeps it finite.
         grad_threshold: Partial derivatives smaller than this in magnitude count as 0.
         bounds: `(lower, upper)`, each a number, array, pytree or `None`.
 
