@@ -30,7 +30,7 @@ def guessed_scales(scales: Array, slopes: Array, parts: list[Array]) -> Array:
 
     Args:
         scales: Their root mean squares at the start.
-        slopes: Those of their gradients.
+        slopes: The mean magnitudes of their gradients. One that is not finite says nothing.
     """
     typical = jnp.exp(mean_log(scales, parts, where=scales > 0))
     by_size = jnp.where((scales > 0).any(), _BIAS_RATIO * typical, _ORDINARY_SCALE)
@@ -38,7 +38,7 @@ def guessed_scales(scales: Array, slopes: Array, parts: list[Array]) -> Array:
     lengths = {length for x in parts if x.ndim > 1 for length in x.shape}
     is_matrix = jnp.array([x.ndim > 1 for x in parts])
     is_bias = jnp.array([x.ndim == 1 and x.size in lengths for x in parts])
-    slopes = over_largest(slopes)
+    slopes = over_largest(jnp.where(jnp.isfinite(slopes), slopes, 0))
     allowed = _LARGEST_EFFECT * jnp.where(is_matrix, scales * slopes, 0).max()
     is_too_large = is_bias & (allowed > 0) & (by_size * slopes > allowed)
     return jnp.where(is_too_large, allowed / jnp.where(is_too_large, slopes, 1), by_size)

@@ -17,7 +17,7 @@ from rpropx._core.step_size import automatic_floor, longest_step
 from rpropx._core.xla import unstacked
 from rpropx._minibatch import averaging, forgetting, opening, windows
 from rpropx._minibatch.averaging import Motion
-from rpropx._minibatch.direction import LARGEST_DIRECTION, usable
+from rpropx._minibatch.direction import LARGEST_DIRECTION
 from rpropx._minibatch.scale import mean_log, root, root_mean_square
 
 
@@ -70,7 +70,7 @@ def _review(old: Record, parts: list[Part], leads: list[Any], steps: Array) -> R
     # As in every rule, only the first value of a scheduled learning rate counts.
     longest = cast([unpack(window.packed).size.max() for window in old.parts], old.rates.dtype)
     rates = jnp.where(steps == 0, jnp.stack(longest), old.rates)
-    slopes = cast([root_mean_square(usable(widen(part.grad))) for part in parts], scales.dtype)
+    slopes = cast([jnp.abs(widen(part.grad)).mean() for part in parts], scales.dtype)
     guesses = opening.guessed_scales(old_scales, jnp.stack(slopes), params)
 
     new, squared_speeds = [], jnp.zeros_like(old.floor)
