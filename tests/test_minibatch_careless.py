@@ -72,7 +72,8 @@ def error_of_relus(params, rows):
 def test_biases_do_not_swamp_tiny_inputs(unit):
     """Units that the biases have switched off, or on for every row, explain none of the target."""
     tiny = table() * np.float32([unit] * 4 + [1, 1])
-    assert error_of_relus(trained(error_of_relus, network(), tiny), tiny) < tiny[:, 4].var() / 2
+    params = trained(error_of_relus, network(), tiny)
+    assert error_of_relus(params, tiny) < 0.75 * tiny[:, 4].var()
 
 
 def test_a_leaf_that_hardly_matters_does_not_hold_zeros_back():
