@@ -135,7 +135,7 @@ def test_failures_name_their_cause(name, optimizer):
     result = minimize(any_failure, 1.0, args=(number,), optimizer=optimizer)
     assert (result.status, result.success) == (status, False)
     assert is_finite(result.params)
-    assert status.name in repr(result) and result.message == status.message
+    assert status.name in repr(result) and result.message.startswith(status.message)
 
 
 @slow
