@@ -1,7 +1,5 @@
 """What is particular to `accelerated_rprop`."""
 
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -307,12 +305,3 @@ def test_stacking_parts_of_one_shape_changes_no_step(x64):
 
     # An axis of length 1 changes nothing, but keeps its part out of the stack.
     np.testing.assert_allclose(run(list(start)), run([*start[:3], start[3][..., None]]), 1e-6)
-
-
-@each(["accelerated_limited", "minibatch_rprop"], quick=())
-def test_no_factorization_is_batched(make, cpu_devices):
-    """Two batched ones at once can deadlock jaxlib, so neither a stack nor `vmap` may make one."""
-    optimizer, params = make(), [jnp.ones((3, 100, 100))] * 4
-    state = jax.eval_shape(jax.vmap(optimizer.init), params)
-    text = jax.jit(jax.vmap(optimizer.update)).lower(params, state, params).as_text()
-    assert set(re.findall(r'num_batch_dims = "(\d+)"', text)) == {"0"}

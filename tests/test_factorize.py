@@ -5,7 +5,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
+from support import each
 
 from rpropx._core import factorize
 
@@ -29,7 +29,18 @@ def test_the_derivatives_are_those_of_jax(x64):
     np.testing.assert_allclose(OURS(STACK), PLAIN(STACK), rtol=1e-8, atol=1e-12)
 
 
-@pytest.mark.parametrize(("function", "is_batched"), [(OURS, False), (PLAIN, True)])
-def test_lapack_gets_one_matrix_at_a_time(function, is_batched, cpu_devices):
-    calls = re.findall(r"custom_call @lapack.*", function.lower(STACK).as_text())
-    assert calls and any("tensor<7x" in call for call in calls) == is_batched
+def batches_lapack(function, *args):
+    calls = re.findall(r"custom_call @lapack.*", function.lower(*args).as_text())
+    assert calls
+    return any(re.search(r"tensor<\d+x\d+x\d+x", call) for call in calls)
+
+
+def test_lapack_gets_one_matrix_at_a_time(cpu_devices):
+    assert batches_lapack(PLAIN, STACK) and not batches_lapack(OURS, STACK)
+
+
+@each(["accelerated_limited", "minibatch_rprop"], quick=())
+def test_neither_equal_leaves_nor_vmap_make_an_update_batch_them(make, cpu_devices):
+    optimizer, params = make(), [jnp.ones((3, 100, 100))] * 4
+    state = jax.eval_shape(jax.vmap(optimizer.init), params)
+    assert not batches_lapack(jax.jit(jax.vmap(optimizer.update)), params, state, params)

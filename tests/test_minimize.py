@@ -135,7 +135,9 @@ def test_failures_name_their_cause(name, optimizer):
     result = minimize(any_failure, 1.0, args=(number,), optimizer=optimizer)
     assert (result.status, result.success) == (status, False)
     assert is_finite(result.params)
-    assert status.name in repr(result) and result.message.startswith(status.message)
+    advice = " The 32-bit precision may be the limit: try float64."
+    assert result.message == status.message + (advice if status == Status.NON_FINITE else "")
+    assert status.name in repr(result)
 
 
 @slow

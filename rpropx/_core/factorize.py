@@ -4,14 +4,12 @@ On a CPU, jaxlib hands a batch to XLA's threads, and waits for them on one of th
 many batches at once as there are cores would wait for ever.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_batching import sequential_vmap
 
-_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+from rpropx._core.precision import matmul
 
 
 @jax.custom_jvp
@@ -20,7 +18,7 @@ def inverse(matrix: Array) -> Array:
     return jnp.linalg.inv(matrix)
 
 
-inverse.defjvps(lambda change, result, _: -_matmul(_matmul(result, change), result))
+inverse.defjvps(lambda change, result, _: -matmul(matmul(result, change), result))
 
 
 @jax.custom_jvp
@@ -32,10 +30,10 @@ def orthonormalized(columns: Array) -> Array:
 
 def _change_of_q(change: Array, q: Array, columns: Array) -> Array:
     """Q moves freely outside its own span. Inside it turns so that R stays triangular."""
-    moved = _matmul(change, inverse(jnp.triu(_matmul(q.T, columns))))
-    inside = _matmul(q.T, moved)
+    moved = matmul(change, inverse(jnp.triu(matmul(q.T, columns))))
+    inside = matmul(q.T, moved)
     below = jnp.tril(inside, -1)
-    return moved + _matmul(q, below - below.T - inside)
+    return moved + matmul(q, below - below.T - inside)
 
 
 orthonormalized.defjvps(_change_of_q)

@@ -153,5 +153,5 @@ def _with_rank_of(leaf: Any, value: Any) -> Any:
     missing_axes = len(target) - len(shape)
     padded = (1,) * missing_axes + shape
     if missing_axes < 0 or any(length not in (1, full) for length, full in zip(padded, target)):
-        raise ValueError(f"an array of shape {shape} meets a parameter of shape {target}")
+        raise ValueError  # `spread` words this, as it does a tree that does not fit.
     return jnp.reshape(value, padded) if shape else value

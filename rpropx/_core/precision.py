@@ -40,6 +40,11 @@ def cast(numbers: Any, dtype: Any) -> Any:
     return jax.tree.map(lambda x: jnp.asarray(x).astype(dtype), numbers)
 
 
+def matmul(a: Array, b: Array) -> Array:
+    """A matrix product with all the bits of its dtype, which a GPU or a TPU would cut short."""
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
 def largest_finite(dtype: Any) -> float:
     """The largest finite number, as a Python float, which promotes nothing."""
     return float(jnp.finfo(dtype).max)

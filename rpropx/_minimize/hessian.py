@@ -12,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rpropx._core.precision import matmul
+
 _MOST_DENSE = 1024  # Up to so many parameters, the Hessian is written out as a matrix.
 _COLUMNS_AT_ONCE = 16  # Each column takes the memory of one gradient.
 _ROUNDING_IN_EPS = 16  # An eigenvalue is rounded by about so many times eps, times the largest.
@@ -22,8 +24,6 @@ _MOST_DOUBTFUL_VARIANCE = 0.01
 _OTHER_LENGTH = 0.7
 _SCALING_PROBES = 8
 _MOST_ITERATIONS = 10_000
-
-_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
 class Inverse(NamedTuple):
@@ -66,11 +66,11 @@ class Hessian(NamedTuple):
 
         def inverse_within(is_kept: Array) -> Array:
             weights = jnp.where(is_kept, 1 / jnp.maximum(jnp.abs(values), rounding), 0)
-            return _matmul(directions * weights[None], directions.T)
+            return matmul(directions * weights[None], directions.T)
 
-        nearer = self._after(_matmul(inverse_within(values > rounding), self._slopes()))
+        nearer = self._after(matmul(inverse_within(values > rounding), self._slopes()))
         responses = nearer._times_columns(_OTHER_LENGTH * directions) / _OTHER_LENGTH
-        again = _matmul(directions.T, responses)
+        again = matmul(directions.T, responses)
         drift = jnp.diagonal(again) - values
         is_real = (jnp.abs(values) > rounding) & (jnp.abs(drift) <= _MOST_DRIFT * jnp.abs(values))
         known = inverse_within(is_real)
@@ -82,7 +82,7 @@ class Hessian(NamedTuple):
     def _dense_solver(self) -> Callable[[Array], Array]:
         inverse = self.inverse()
         return functools.partial(
-            _matmul, jnp.where(inverse.is_identified.all(), inverse.matrix, jnp.nan)
+            matmul, jnp.where(inverse.is_identified.all(), inverse.matrix, jnp.nan)
         )
 
     def _iterative_solver(self) -> Callable[[Array], Array]:
@@ -150,10 +150,10 @@ def _doubtful_variances(
     # First each doubtful direction is made conjugate to the real ones.
     coupling = jnp.where(is_real[:, None] & ~is_real[None], hessian, 0)
     shares = coupling / jnp.where(is_real, jnp.diagonal(hessian), 1)[:, None]
-    floors = jnp.where(is_real[None], 0, directions - _matmul(directions, shares))
+    floors = jnp.where(is_real[None], 0, directions - matmul(directions, shares))
     on_floors = jnp.where(is_real[:, None] | is_real[None], 0, hessian)
-    values, vectors = jnp.linalg.eigh(on_floors - _matmul(shares.T, coupling))
-    return (_matmul(floors, vectors) ** 2 / jnp.maximum(jnp.abs(values), least)[None]).sum(axis=1)
+    values, vectors = jnp.linalg.eigh(on_floors - matmul(shares.T, coupling))
+    return (matmul(floors, vectors) ** 2 / jnp.maximum(jnp.abs(values), least)[None]).sum(axis=1)
 
 
 def change_of(gradient: Callable[..., Any], inputs: list[Any], directions: list[Any]) -> Any:
