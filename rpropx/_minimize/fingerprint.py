@@ -124,7 +124,10 @@ def _attributes(cls: type) -> list[Any]:
 
 @functools.cache
 def _is_installed(module_name: str | None) -> bool:
-    if module_name == "__main__":
+    if module_name is None or module_name == "__main__" or module_name not in sys.modules:
         return False
-    file = getattr(sys.modules.get(module_name or ""), "__file__", None) or ""
-    return module_name in sys.builtin_module_names or file.startswith(_LIBRARIES)
+    if file := getattr(sys.modules[module_name], "__file__", None):
+        return file.startswith(_LIBRARIES)
+    # A module inside a compiled extension has no file of its own.
+    parent, _, _ = module_name.rpartition(".")
+    return module_name in sys.builtin_module_names or _is_installed(parent)
