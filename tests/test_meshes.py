@@ -168,6 +168,27 @@ def test_sharded_starts_of_minimize_equal_those_on_one_device(how, cpu_devices):
     assert_close(got, expected)
 
 
+HIDING_PLACES = {
+    "loss": lambda rate: dict(fun=lambda x: (x - rate) ** 2),
+    "optimizer": lambda rate: dict(optimizer=optax.adam(rate)),
+    "validate": lambda rate: dict(validate=lambda x: (x - rate) ** 2, check_every=1),
+}
+
+
+@slow
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_runs_on_an_explicit_mesh_may_differ_only_in_a_closure(place, cpu_devices):
+    @jax.vmap
+    def fits(rate):
+        options = dict(fun=lambda x: (x - 1) ** 2, optimizer=rpropx.irprop_plus(), max_steps=20)
+        return rpropx.minimize(x0=0.0, **options | HIDING_PLACES[place](rate)).params
+
+    rates = np.array([0.01, 0.03, 0.1, 0.3])
+    got = fits(sharded(rates, mesh_of(cpu_devices, AxisType.Explicit)))
+    assert len(np.unique(got)) == len(rates)
+    assert_close(got, fits(rates))
+
+
 @slow
 def test_minimize_fits_the_data_of_each_device_from_one_start_with_one_bar(cpu_devices, capsys):
     def fit_mean(data):

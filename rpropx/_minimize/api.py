@@ -121,8 +121,9 @@ def minimize(
         params = state.best
     with program_for(call, runs_user_code=callback is not None) as program:
         if not has_tracers((program.traced, params, state, limits)):
-            run = program.start(params, history_rows=drive.BUFFER_ROWS if history else None)
-            if program.is_concrete(run, limits, Pause(1, None if callback is None else 0)):
+            pause = Pause(1, None if callback is None else 0)
+            rows = drive.BUFFER_ROWS if history else None
+            if run := program.start(params, limits, pause, history_rows=rows):
                 return drive.from_python(
                     program, run, state, limits, variables=variables, tqdm=tqdm, callback=callback
                 )

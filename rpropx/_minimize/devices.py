@@ -1,5 +1,6 @@
-"""`minimize` inside `shard_map`: whether the devices share one run, or have one each."""
+"""`minimize` on several devices: whether they share one run, or have their own."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -23,10 +24,6 @@ def axes_of_runs(problem: Problem, x0: PyTree, settings: PyTree) -> Axes:
         value, _ = objective.loss(x)
         return value
 
-    def first_step(x: PyTree) -> PyTree:
-        validation = None if problem.validate is None else problem.validate(x)
-        return problem.step(objective.evaluate(x), problem.init(x)), validation
-
     def axes_of(function: Callable[[PyTree], PyTree], x: PyTree) -> Axes:
         return varying_axes(jax.eval_shape(lambda: function(x)))
 
@@ -41,6 +38,18 @@ def axes_of_runs(problem: Problem, x0: PyTree, settings: PyTree) -> Axes:
 
     check_is_apart(x0)
     axes = varying_axes((x0, objective.bounds, settings)) | axes_of(loss, x0)
-    axes |= axes_of(first_step, varying_over(axes, x0))
+    axes |= axes_of(functools.partial(_first_step, problem), varying_over(axes, x0))
     check_is_apart(varying_over(axes, x0))
     return axes
+
+
+def hidden_inputs(problem: Problem, x0: PyTree) -> list[Array]:
+    """The arrays that an Optax optimizer or `validate` closes over, and that may differ by run."""
+    if problem.is_bare and problem.validate is None:
+        return []
+    return list(jax.make_jaxpr(functools.partial(_first_step, problem))(x0).consts)
+
+
+def _first_step(problem: Problem, x: PyTree) -> PyTree:
+    validation = None if problem.validate is None else problem.validate(x)
+    return problem.step(problem.objective.evaluate(x), problem.init(x)), validation

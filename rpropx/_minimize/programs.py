@@ -67,13 +67,14 @@ class Program:
         def apply(traced: list[Any], function: Callable[..., Any], *inputs: Any) -> Any:
             return function(functools.partial(value_and_grad, traced), *inputs)
 
+        self.value_and_grad = value_and_grad
         self.start = jax.jit(start, static_argnames="history_rows")
         self.resume = jax.jit(resume)
         self.advance = jax.jit(advance)
         self.solve = jax.jit(solve, static_argnames=("history_rows", "tqdm"))
         self.apply = jax.jit(apply, static_argnames="function")
         self.paces: dict[Any, Pace] = collections.defaultdict(Pace)
-        self.closes_over_tracers: bool | None = None
+        self.is_concrete = False  # Whether it is known to close over no tracer.
 
 
 class Bound(NamedTuple):
@@ -82,8 +83,26 @@ class Bound(NamedTuple):
     program: Program
     traced: list[Any]
 
-    def start(self, x0: PyTree, *, history_rows: int | None) -> Run:
-        return self.program.start(self.traced, x0, history_rows)
+    def start(
+        self, x0: PyTree, limits: Limits, pause: Pause, *, history_rows: int | None
+    ) -> Run | None:
+        """A new run for Python to watch, or `None` if the call turns out to be under a trace.
+
+        A closure hides its tracers until it is traced itself, so a new program is tried out.
+        """
+        program = self.program
+        new_run = functools.partial(program.start, self.traced, x0, history_rows)
+        # The loss goes first, since even a start cannot run if that hides a sharded batch.
+        if not program.is_concrete and _hides_tracers(
+            lambda: program.value_and_grad(self.traced, new_run().pending)
+        ):
+            return None
+        run = new_run()
+        if has_tracers(run.phase):
+            return None
+        if not program.is_concrete:
+            program.is_concrete = not _hides_tracers(self.advance, run, limits, pause)
+        return run if program.is_concrete else None
 
     def resume(self, run: Run, state: RunState) -> Run:
         return self.program.resume(self.traced, run, state)
@@ -103,14 +122,9 @@ class Bound(NamedTuple):
         leaves = jax.tree.leaves((self.traced, params))
         return self.program.paces[tuple(getattr(leaf, "shape", ()) for leaf in leaves)]
 
-    def is_concrete(self, run: Run, limits: Limits, pause: Pause) -> bool:
-        """Whether `run` can be watched from Python. A closure may hide a tracer until it is run."""
-        if has_tracers(run.phase):
-            return False
-        if self.program.closes_over_tracers is None:
-            jaxpr = jax.make_jaxpr(self.advance)(run, limits, pause)
-            self.program.closes_over_tracers = has_tracers(jaxpr.consts)
-        return not self.program.closes_over_tracers
+
+def _hides_tracers(function: Callable[..., Any], *args: Any) -> bool:
+    return has_tracers(jax.make_jaxpr(function)(*args).consts)
 
 
 class _Entry(NamedTuple):

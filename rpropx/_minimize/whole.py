@@ -34,7 +34,8 @@ def solve(
 
     def finished() -> tuple[Run, Ending, Outcome]:
         run = opening.start(problem, varying_over(runs, x0), history_rows=history_rows)
-        run = varying_over(runs, on_mesh_of((run, objective.bounds, state, limits), run))
+        inputs = run, objective.bounds, state, limits, devices.hidden_inputs(problem, run.pending)
+        run = varying_over(runs, on_mesh_of(inputs, run))
         run = _to_the_end(problem, run, state, limits, tqdm)
         ending = ending_of(objective, run, limits)
         faces = faces_reached(objective, run, ending.point or run.best)
