@@ -1,5 +1,6 @@
 """The suite runs on JAX's default device: a GPU where there is one, and otherwise the CPU."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -12,6 +13,9 @@ paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 # Several processes share one GPU, so none may take most of its memory at the start.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Tracing makes many objects, and at the default threshold their collection takes 5% of the time.
+gc.set_threshold(50_000)
 
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.config.jax_platforms and "cpu" not in jax.config.jax_platforms:
@@ -52,6 +56,12 @@ def configure():
 @pytest.fixture
 def x64(configure):
     configure(jax_enable_x64=True)
+
+
+@pytest.fixture
+def optimized(configure):
+    """For a test in a `QUICK_COMPILE` module that runs for longer than it compiles."""
+    configure(jax_disable_most_optimizations=False)
 
 
 @pytest.fixture

@@ -78,20 +78,20 @@ def test_follows_a_valley_across_the_axes(form, dense):
 
 
 @each(["accelerated_rprop", "accelerated_limited"], quick=())
-@pytest.mark.parametrize(("loss_scale", "x_scale"), [(1e-30, 1), (1e30, 1), (1, 1e-15), (1, 1e15)])
-def test_scales_drop_out(make, loss_scale, x_scale):
+def test_scales_drop_out(make):
+    @jax.jit
     def path(loss_scale, x_scale):
-        optimizer, x0 = (
-            make(0.01 * x_scale),
-            x_scale * jnp.array([-1.2, 1, 0.5]),
-        )
-        return (
-            train(optimizer, lambda x: loss_scale * rosenbrock(x / x_scale), x0, 150)[2] / x_scale
-        )
+        def loss(x):
+            return loss_scale * rosenbrock(x / x_scale)
 
-    plain, scaled = path(1, 1), path(loss_scale, x_scale)
-    np.testing.assert_allclose(scaled[:8], plain[:8], atol=2e-3)
-    np.testing.assert_allclose(scaled[-1], 1, atol=1e-4)
+        x0 = x_scale * jnp.array([-1.2, 1, 0.5])
+        return train(make(0.01 * x_scale), loss, x0, 150)[2] / x_scale
+
+    plain = path(1.0, 1.0)
+    for scales in [(1e-30, 1.0), (1e30, 1.0), (1.0, 1e-15), (1.0, 1e15)]:
+        scaled = path(*scales)
+        np.testing.assert_allclose(scaled[:8], plain[:8], atol=2e-3, err_msg=str(scales))
+        np.testing.assert_allclose(scaled[-1], 1, atol=1e-4, err_msg=str(scales))
 
 
 BADLY_SCALED = {
@@ -186,8 +186,8 @@ def network():
     return [jnp.asarray(rng.standard_normal(shape) / shape[0] ** 0.5) for shape in shapes]
 
 
-def lowest_loss(optimizer, loss, params, steps, state=None):
-    return jax.vmap(loss)(train(optimizer, loss, params, steps, state)[2]).min()
+def lowest_loss(optimizer, loss, params, steps):
+    return jax.vmap(loss)(train(optimizer, loss, params, steps)[2]).min()
 
 
 @slow
@@ -216,7 +216,7 @@ def test_a_float32_run_goes_on_below_the_noise_of_its_value():
 
 
 @slow
-def test_a_pinn_whose_points_are_resampled():
+def test_a_pinn_whose_points_are_resampled(optimized):
     """u″ = −9·sin(3x), with u(±1) = ±sin(3). The second run has new points at every step."""
 
     def u(p, x):
@@ -244,15 +244,24 @@ def test_a_pinn_whose_points_are_resampled():
 
 
 @slow
-@pytest.mark.parametrize("steps", [30, 200], ids=["before the hand-over", "after it"])
-def test_a_kept_state_is_as_good_as_a_fresh_one_when_the_loss_doubles(steps, x64):
+def test_a_kept_state_is_as_good_as_a_fresh_one_when_the_loss_doubles(x64):
     optimizer = rpropx.accelerated_rprop()
-    params, state, _ = train(optimizer, network_loss, network(), steps)
-    kept, fresh = (
-        lowest_loss(optimizer, lambda p: 2 * network_loss(p), params, 150, start)
-        for start in (state, None)
-    )
-    assert kept < min(fresh, 0.5 * network_loss(state.origins))
+
+    @jax.jit
+    def step(factor, params, state):
+        return stepper(optimizer, lambda p: factor * network_loss(p))(params, state)
+
+    def run(factor, steps, params, state):
+        losses = []
+        for _ in range(steps):
+            params, state = step(factor, params, state)
+            losses.append(jax.jit(network_loss)(params))
+        return params, state, min(losses)
+
+    for steps in (30, 200):  # The dense model takes over in between.
+        params, state, _ = run(1.0, steps, network(), optimizer.init(network()))
+        kept, fresh = (run(2.0, 150, params, start)[2] for start in (state, optimizer.init(params)))
+        assert kept < min(fresh, 0.25 * network_loss(state.origins))
 
 
 @slow

@@ -82,27 +82,35 @@ def assert_reaches(got, solution, tolerance):
 
 @slow
 @every_rule
-@pytest.mark.parametrize(("factor", "shift"), [(2, 0), (1, 5)], ids=["doubles", "shifts"])
-def test_loss_that_changes_at_every_tenth_step(make, factor, shift, tolerance):
-    def loss(data, w, step):
-        changes = jnp.minimum(step // 10, 60)
-        return factor ** (changes % 5) * data.loss(w) + shift * changes
+def test_loss_that_changes_at_every_tenth_step(make, tolerance):
+    @jax.jit
+    def fit(factor, shift):
+        def loss(data, w, step):
+            changes = jnp.minimum(step // 10, 60)
+            return factor ** (changes % 5) * data.loss(w) + shift * changes
 
-    assert_reaches(run(make(), loss, 400), Data.fit, tolerance)
+        return run(make(), loss, 400)
+
+    assert_reaches(fit(factor=2, shift=0), Data.fit, tolerance)
+    assert_reaches(fit(factor=1, shift=5), Data.fit, tolerance)
 
 
 @slow
 @every_rule
-@pytest.mark.parametrize("period", [5, 20])
-def test_resampled_points(make, period, tolerance):
+def test_resampled_points(make, tolerance):
     """The samples share their minimum, and each has a higher loss than the one before."""
 
-    def loss(data, w, step):
-        sample = step // period
-        weights = jax.random.uniform(jax.random.key(sample), (ROWS,), minval=0.5)
-        return (weights * (data.x @ (w - 3)) ** 2).mean() + sample
+    @jax.jit
+    def fit(period):
+        def loss(data, w, step):
+            sample = step // period
+            weights = jax.random.uniform(jax.random.key(sample), (ROWS,), minval=0.5)
+            return (weights * (data.x @ (w - 3)) ** 2).mean() + sample
 
-    assert_reaches(run(make(), loss, 400), lambda data: np.full(COLUMNS, 3), tolerance)
+        return run(make(), loss, 400)
+
+    for period in (5, 20):
+        assert_reaches(fit(period), lambda data: np.full(COLUMNS, 3), tolerance)
 
 
 @slow
@@ -124,10 +132,13 @@ def test_weight_decay_from_the_unpenalized_fit(make, tolerance):
 
 @slow
 @every_rule
-@pytest.mark.parametrize("decay", [0.05, 1.0])
-def test_weight_decay_from_elsewhere_in_a_long_run(make, decay, tolerance):
-    optimizer = optax.chain(optax.add_decayed_weights(decay), make())
-    assert_reaches(run(optimizer, unchanged, 10_000), lambda data: data.fit(decay), tolerance)
+def test_weight_decay_from_elsewhere_in_a_long_run(make, tolerance):
+    @jax.jit
+    def fit(decay):
+        return run(optax.chain(optax.add_decayed_weights(decay), make()), unchanged, 10_000)
+
+    for decay in (0.05, 1.0):
+        assert_reaches(fit(decay), functools.partial(Data.fit, decay=decay), tolerance)
 
 
 @every_rule
@@ -171,14 +182,20 @@ def test_projection_that_holds_parameters_until_the_loss_changes(make, tolerance
 
 @slow
 @every_rule
-@pytest.mark.parametrize("first_step", [0, 50])
-def test_mask_with_weight_decay(make, first_step, tolerance):
-    def project(w, step):
-        return jnp.where(step >= first_step, w.at[:2].set(0), w)
+def test_mask_with_weight_decay(make, tolerance):
+    @jax.jit
+    def fit(first_step):
+        def project(w, step):
+            return jnp.where(step >= first_step, w.at[:2].set(0), w)
 
-    optimizer = optax.chain(optax.add_decayed_weights(0.1), make())
-    got = run(optimizer, unchanged, 1000, project=project)
-    assert_reaches(got, lambda data: np.r_[0, 0, Data(data.x[:, 2:], data.y).fit(0.1)], tolerance)
+        optimizer = optax.chain(optax.add_decayed_weights(0.1), make())
+        return run(optimizer, unchanged, 1000, project=project)
+
+    def solution(data):
+        return np.r_[0, 0, Data(data.x[:, 2:], data.y).fit(0.1)]
+
+    for first_step in (0, 50):
+        assert_reaches(fit(first_step), solution, tolerance)
 
 
 @pytest.mark.parametrize("name", ["adpbp90a", pytest.param("adpbp90b", marks=slow)])

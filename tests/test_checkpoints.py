@@ -9,8 +9,9 @@ import chex
 import jax
 import jax.numpy as jnp
 import orbax.checkpoint as ocp
-from support import KERNELS, OPTIMIZERS, rosenbrock, slow, train
+from support import ONE_MODEL, OPTIMIZERS, rosenbrock, slow, train
 
+QUICK_COMPILE = True
 HALF = 60
 
 
@@ -18,6 +19,7 @@ def loss(params):
     return rosenbrock(params["w"].ravel()) + jnp.abs(params["z"] - 1j) ** 2
 
 
+@jax.jit
 def run_half(runs):
     return {
         name: train(optimizer(name), loss, params, HALF, state)[:2]
@@ -30,8 +32,9 @@ def optimizer(name):
 
 
 def beginnings():
-    params = {"w": jnp.linspace(-1, 1, 160).reshape(40, 4), "z": jnp.array(1 + 0j)}
-    return {name: (params, optimizer(name).init(params)) for name in KERNELS}
+    params = {"w": jnp.linspace(-1, 1, 160).reshape(40, 4), "z": jnp.ones((), "complex64")}
+    # At this size `accelerated_rprop` has both of its models.
+    return {name: (params, optimizer(name).init(params)) for name in ONE_MODEL}
 
 
 def save(path, runs):
@@ -47,7 +50,7 @@ def restore(path):
 @slow
 def test_resumes_in_a_new_process(tmp_path, cpu_devices):
     # On a GPU each process tunes its own kernels, which then round differently.
-    env = os.environ | {"JAX_PLATFORMS": "cpu"}
+    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
     halfway = run_half(beginnings())
     save(tmp_path / "halfway", halfway)
     with subprocess.Popen([sys.executable, __file__, str(tmp_path)], env=env) as child:

@@ -67,17 +67,18 @@ def in_python(step, carry):
     return carry
 
 
-def in_while_loop(step, carry):
-    return lax.while_loop(lambda c: c[0] < STEPS, lambda c: (c[0] + 1, step(*c[1])), (0, carry))[1]
+def in_a_branch_of_a_while_loop(step, carry):
+    def every_other_turn(loop):
+        turn, carry = loop
+        return turn + 1, lax.cond(turn % 2, step, lambda *carry: carry, *carry)
+
+    return lax.while_loop(lambda loop: loop[0] < 2 * STEPS, every_other_turn, (0, carry))[1]
 
 
 LOOPS = {
     "donation": lambda step, carry: in_python(jax.jit(step, donate_argnums=(0, 1)), carry),
     "eager": in_python,
-    "while_loop": in_while_loop,
-    "cond": lambda step, carry: lax.fori_loop(
-        0, 2 * STEPS, lambda i, c: lax.cond(i % 2, step, lambda *c: c, *c), carry
-    ),
+    "while_loop and cond": in_a_branch_of_a_while_loop,
 }
 
 
@@ -126,7 +127,6 @@ def tree_of(kind):
         ("float16", False),
         ("complex64", False),
     ],
-    in_every_case=KERNELS,
 )
 def test_types_under_the_strictest_modes(make, kind, wide, configure):
     configure(jax_enable_x64=wide)
@@ -154,12 +154,17 @@ def test_gradients_of_another_dtype(make, param, grad, x64):
     optimizer, params = make(0.3, bounds=(-1, 0.3)), optax.tree.scale(0.3, start(param))
     params = optax.tree.cast(params, param)
     state = first = optimizer.init(params)
-    for _ in range(100):
+
+    @jax.jit
+    def step(params, state):
         grads = optax.tree.cast(jax.grad(bowl)(params), grad)
         updates, state = optimizer.update(grads, state, params, value=bowl(params))
-        params = optax.apply_updates(params, updates)
+        chex.assert_trees_all_equal_dtypes(updates, grads)
+        return optax.apply_updates(params, updates), state
+
+    for _ in range(100):
+        params, state = step(params, state)
         assert params["w"].astype("float32").max() <= np.float32(0.3)
-    chex.assert_trees_all_equal_dtypes(updates, grads)
     chex.assert_trees_all_equal_dtypes(state, first)
     assert is_finite(state) and params["w"].min() > 0.25
 

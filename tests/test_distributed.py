@@ -27,6 +27,7 @@ def run(commands, devices):
     """Each process's losses and undo decisions, and every address that any of their sockets had."""
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "JAX_ENABLE_X64": "1"}
+    env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"  # Twenty steps are nearly all compilation.
     addresses, deadline = set(), time.monotonic() + 300
     with contextlib.ExitStack() as stack:
         children = []

@@ -12,6 +12,7 @@ from support import slow
 
 import rpropx
 
+QUICK_COMPILE = True
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
@@ -23,7 +24,6 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.S | re.M)
 )
 def test_python_blocks(page, tmp_path, monkeypatch, configure):
     configure(jax_enable_x64=False)  # A page may turn it on, and this turns it off afterwards.
-    configure(jax_disable_most_optimizations=True)  # A page's time is nearly all compilation.
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in BLOCK.findall(page.read_text("utf-8")):
@@ -59,7 +59,7 @@ def test_notebook(path):
     notebook = nbformat.read(path, as_version=4)
     committed = figures(notebook)
     env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    if path.stem not in ("2_flax_network", "3_pinn"):  # The others mostly compile.
+    if path.stem != "3_pinn":  # The others mostly compile.
         env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}})
     assert figures(client.execute(env=env)) == committed > 0

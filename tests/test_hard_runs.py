@@ -26,6 +26,7 @@ from support import (
 
 import rpropx
 
+QUICK_COMPILE = True
 SIGN_BASED = [name for name in OPTIMIZERS if name not in ADPBPS]
 
 
@@ -171,12 +172,13 @@ def test_derivatives_with_respect_to_settings(make, x64):
     )
 
     @jax.jit
+    @jax.value_and_grad
     def final_loss(settings):
-        return bowl(train(make(**settings), bowl, start("float64"), 5)[0])
+        return bowl(train(make(**settings), bowl, start("float64")["w"], 5)[0])
 
-    derivatives = jax.grad(final_loss)(settings)
+    _, derivatives = final_loss(settings)
     for name, x in settings.items():
-        above, below = (final_loss(settings | {name: x + h}) for h in (1e-7, -1e-7))
+        above, below = (final_loss(settings | {name: x + h})[0] for h in (1e-7, -1e-7))
         np.testing.assert_allclose(derivatives[name], (above - below) / 2e-7, rtol=1e-4)
         assert derivatives[name] != 0
 

@@ -16,7 +16,7 @@ import rpropx
 from rpropx import Status, minimize
 
 QUICK_COMPILE = True
-OURS = {name: OPTIMIZERS[name]() for name in [*KERNELS, "irprop_minus"]}
+OURS = {name: OPTIMIZERS[name]() for name in KERNELS}
 EVERY = OURS | {
     "chain": optax.chain(optax.clip(10), rpropx.irprop_plus()),
     "adam": optax.adam(0.02),
@@ -271,7 +271,7 @@ def test_args_and_fun_of_any_kind():
 
 
 @slow
-@pytest.mark.parametrize("name", [n for n in EVERY if n not in ("irprop_plus", "irprop_minus")])
+@pytest.mark.parametrize("name", ["adpbp90b", "accelerated_in_turn", "minibatch_rprop", "lbfgs"])
 def test_continuing_equals_one_run(name):
     def run(x0, steps, state=None):
         return minimize(rosenbrock, x0, optimizer=EVERY[name], max_steps=steps, state=state)

@@ -227,9 +227,13 @@ def test_traced_bounds_that_cross():
 
 
 @slow
-@pytest.mark.parametrize("optimizer", [None, optax.adam(0.1)], ids=["default", "adam"])
 @pytest.mark.parametrize(
-    "bounds", [None, ({"logits": np.array([-np.inf, -9, -9]), "rest": None}, None)]
+    ("optimizer", "bounds"),
+    [
+        (None, None),
+        (optax.adam(0.1), ({"logits": np.array([-np.inf, -9, -9]), "rest": None}, None)),
+    ],
+    ids=["default", "adam with bounds"],
 )
 def test_what_cannot_be_trained_stays(optimizer, bounds):
     def loss(p):

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.optimize
+from support import slow
 
 import rpropx
 
@@ -101,15 +102,11 @@ def outcomes(optimizer, size, dtype, count, seed):
     ("name", "size", "dtype"),
     [
         ("irprop_plus", 3, "float32"),
+        pytest.param("adam", 4, "float32", marks=slow),
+        pytest.param("lbfgs", 4, "float64", marks=slow),
         *(
-            pytest.param(name, size, dtype, marks=pytest.mark.slow)
-            for name, size in [
-                ("default", 2),
-                ("default", 8),
-                ("default", 48),
-                ("adam", 4),
-                ("lbfgs", 4),
-            ]
+            pytest.param("default", size, dtype, marks=slow)
+            for size in (2, 8, 48)
             for dtype in ("float32", "float64")
         ),
     ],

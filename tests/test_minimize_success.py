@@ -244,7 +244,7 @@ def test_an_all_zero_factorization_is_solved(rank):
 
 
 @slow
-def test_the_check_is_a_small_share_of_a_large_run():
+def test_the_check_is_a_small_share_of_a_large_run(optimized):
     size = 200_000
     weights, centre = jnp.logspace(-2, 2, size), jnp.sin(jnp.arange(size) + 0.5)
 
@@ -269,18 +269,21 @@ def test_a_nan_gradient_is_seen_in_arrays_of_any_size():
 
 @slow
 @pytest.mark.parametrize("optimizer", [None, CLASSIC], ids=["default", "irprop_plus"])
-@pytest.mark.parametrize(
-    ("loss", "least"),
-    [
-        (lambda p: jnp.sqrt(p[0]) + (p[1] - 2) ** 2, [0, 2]),
-        (lambda p: p[0] - 1e-6 * jnp.log(p[0]) + 1e-6 * (p[1] - 2) ** 2, [1e-6, 2]),
-    ],
-    ids=["root", "barrier"],
-)
-def test_an_infinite_slope_at_a_bound(loss, least, optimizer):
-    result = minimize(loss, jnp.ones(2), bounds=(0, None), optimizer=optimizer)
-    assert result.success
-    np.testing.assert_allclose(result.params, least, rtol=1e-2)
+def test_an_infinite_slope_at_a_bound(optimizer):
+    def root(p):
+        return jnp.sqrt(p[0]) + (p[1] - 2) ** 2
+
+    def barrier(p):
+        return p[0] - 1e-6 * jnp.log(p[0]) + 1e-6 * (p[1] - 2) ** 2
+
+    def loss(p, number):
+        return jax.lax.switch(number, [root, barrier], p)
+
+    for number, least in enumerate([[0, 2], [1e-6, 2]]):
+        options = dict(args=(np.int32(number),), bounds=(0, None), optimizer=optimizer)
+        result = minimize(loss, jnp.ones(2), **options)
+        assert result.success
+        np.testing.assert_allclose(result.params, least, rtol=1e-2)
 
 
 BOXED = rpropx.irprop_plus(bounds=(0.1, None))

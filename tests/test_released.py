@@ -206,8 +206,7 @@ def test_a_pickled_result_opens(files):
 
 @slow
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("programs/*.py")), ids=lambda p: p.stem)
-def test_the_programs_in_its_docs_run_unchanged(path, tmp_path, monkeypatch, configure):
-    configure(jax_disable_most_optimizations=False)
+def test_the_programs_in_its_docs_run_unchanged(path, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     exec(compile(path.read_text("utf-8"), path.name, "exec"), {"__name__": "__main__"})
 

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from support import matrix, slow
+from support import LIGHT, matrix, slow
 
 import rpropx
 
@@ -31,6 +31,7 @@ def loss(params):
     "axis_type, bounds",
     [(AxisType.Explicit, (-2, 0.9)), (AxisType.Explicit, None), (AxisType.Auto, None)],
     quick=["irprop_plus"],
+    in_every_case=LIGHT,  # The test of `minimize` below has `accelerated_rprop` in the others.
 )
 def test_sharded_run_equals_one_device(make, axis_type, bounds, x64, cpu_devices):
     rng, optimizer = np.random.default_rng(0), make(0.1, bounds=bounds)

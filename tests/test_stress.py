@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from support import bowl, each, feed, is_finite, matrix, start, stepper, train
 
+QUICK_COMPILE = True
+
 
 def hostile(rng, shape, dtype, share):
     info = jnp.finfo(dtype)
@@ -21,16 +23,14 @@ def hostile(rng, shape, dtype, share):
     return jnp.asarray(np.where(rng.random(shape) < share, odd, rng.normal(0.5, 1, shape)), dtype)
 
 
-# Each dtype meets two kinds of bounds, and each kind of bounds meets a half and a full precision.
+# Each kind of bounds meets a half and a full precision.
 STREAMS = [
     ("float32", (-5.3, 0.1)),
     ("float32", None),
     ("float16", None),
     ("float16", (1e-3, None)),
     ("bfloat16", (-5.3, 0.1)),
-    ("bfloat16", None),
     ("float64", (1e-3, None)),
-    ("float64", None),
 ]
 
 

@@ -15,15 +15,12 @@ import rpropx
 QUICK_COMPILE = True
 CLOSE = dict(rtol=2e-3, atol=2e-4)
 WRAPPERS = {
-    "chain": lambda make: optax.chain(optax.identity(), make(0.1)),
-    "named_chain": lambda make: optax.named_chain(
-        ("first", optax.identity()), ("rprop", make(0.1))
-    ),
-    "partition": lambda make: optax.partition({0: make(0.1), 1: optax.sgd(1)}, {"w": 0, "b": 0}),
-    "masked": lambda make: optax.masked(make(0.1), {"w": True, "b": True}),
-    "apply_if_finite": lambda make: optax.apply_if_finite(make(0.1), 3),
-    "inject_hyperparams": lambda make: optax.inject_hyperparams(make)(0.1),
-    "with_value": lambda make: rpropx.with_value(make(0.1), bowl),
+    "with_value": lambda inner: rpropx.with_value(inner, bowl),
+    "chain": lambda inner: optax.chain(optax.identity(), inner),
+    "named_chain": lambda inner: optax.named_chain(("first", optax.identity()), ("rprop", inner)),
+    "partition": lambda inner: optax.partition({0: inner, 1: optax.sgd(1)}, {"w": 0, "b": 0}),
+    "masked": lambda inner: optax.masked(inner, {"w": True, "b": True}),
+    "apply_if_finite": lambda inner: optax.apply_if_finite(inner, 3),
 }
 
 
@@ -33,13 +30,25 @@ def unwrapped(make):
     return params, rpropx.step_sizes(state)
 
 
-@each([*KERNELS, "irprop_minus"], quick=["irprop_plus"])
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_wrapper_changes_nothing(make, wrapper):
+def assert_runs_as_unwrapped(optimizer, make):
     expected, sizes = unwrapped(make)
-    params, state, _ = train(WRAPPERS[wrapper](make), bowl, start(), 12)
+    params, state, _ = train(optimizer, bowl, start(), 12)
     chex.assert_trees_all_close(params, expected, **CLOSE)
     chex.assert_trees_all_close(rpropx.step_sizes(state), sizes, rtol=0.02)
+
+
+@each(["irprop_plus"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapper_changes_nothing(make, wrapper):
+    assert_runs_as_unwrapped(WRAPPERS[wrapper](make(0.1)), make)
+
+
+@each([*KERNELS, "irprop_minus"], quick=["irprop_plus"])
+def test_all_wrappers_together_change_nothing(make):
+    optimizer = optax.inject_hyperparams(make)(0.1)
+    for wrap in WRAPPERS.values():
+        optimizer = wrap(optimizer)
+    assert_runs_as_unwrapped(optimizer, make)
 
 
 @each(KERNELS, quick=())
