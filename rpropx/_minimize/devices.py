@@ -44,9 +44,9 @@ def axes_of_runs(problem: Problem, x0: PyTree, settings: PyTree) -> Axes:
 
 
 def hidden_inputs(problem: Problem, x0: PyTree) -> list[Array]:
-    """The arrays that an Optax optimizer or `validate` closes over, and that may differ by run."""
-    if problem.is_bare and problem.validate is None:
-        return []
+    """The arrays that the loss, an Optax optimizer or `validate` read. They may differ by run."""
+    if problem.is_bare and problem.validate is None:  # This saves tracing the optimizer.
+        return list(jax.make_jaxpr(problem.objective.evaluate)(x0).consts)
     return list(jax.make_jaxpr(functools.partial(_first_step, problem))(x0).consts)
 
 
