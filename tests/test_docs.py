@@ -59,7 +59,7 @@ def test_notebook(path):
     notebook = nbformat.read(path, as_version=4)
     committed = figures(notebook)
     env = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    if path.stem != "3_pinn":  # The others mostly compile.
+    if path.stem not in ("3_pinn", "5_sensitivity"):  # The others mostly compile.
         env["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     client = NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}})
     assert figures(client.execute(env=env)) == committed > 0
