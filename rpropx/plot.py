@@ -16,16 +16,17 @@ from rpropx._minimize.history import History, trim
 from rpropx._minimize.result import Result
 
 if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+    import matplotlib.axes
 
 __all__ = ["losses", "paths", "step_sizes"]
 
-Runs = Result | Sequence[Result] | Mapping[str, Result]
+type Axes = matplotlib.axes.Axes
+type Runs = Result | Sequence[Result] | Mapping[str, Result]
 
 
 def losses(
-    results: Runs, *, baseline: float = 0.0, aux: bool = False, ax: "Axes | None" = None
-) -> "Axes":
+    results: Runs, *, baseline: float = 0.0, aux: bool = False, ax: Axes | None = None
+) -> Axes:
     """The best loss so far against the number of steps, with any validation loss as dots.
 
     The axis is logarithmic unless a loss is below `baseline`.
@@ -49,7 +50,7 @@ def losses(
         [line] = ax.plot(curves[-1], label=label)
         prefix = "" if label is None else f"{label}: "
         if history.validation is not None:
-            [steps] = np.nonzero(~np.isnan(history.validation))
+            [steps] = np.nonzero(~np.isnan(np.asarray(history.validation)))
             curves.append(history.validation[steps] - baseline)
             ax.plot(steps, curves[-1], ".:", color=line.get_color(), label=prefix + "validation")
         for path, column in jax.tree.leaves_with_path(history.aux if aux else None):
@@ -70,8 +71,8 @@ def paths(
     *,
     xlim: tuple[float, float] | None = None,
     ylim: tuple[float, float] | None = None,
-    ax: "Axes | None" = None,
-) -> "Axes":
+    ax: Axes | None = None,
+) -> Axes:
     """The points that each run evaluated, over the contours of a loss of two coordinates.
 
     A cross marks each point from which the optimizer took its step back, wholly or in part.
@@ -103,7 +104,7 @@ def paths(
     return _with_legend(ax)
 
 
-def step_sizes(result: Result, *, ax: "Axes | None" = None) -> "Axes":
+def step_sizes(result: Result, *, ax: Axes | None = None) -> Axes:
     """The median, the middle half and the range of one run's step sizes against the step.
 
     For more than 64 coordinates these are of the 64 that the history samples.
@@ -121,7 +122,7 @@ def step_sizes(result: Result, *, ax: "Axes | None" = None) -> "Axes":
     return _with_legend(ax)
 
 
-def _axes(ax: "Axes | None") -> "Axes":
+def _axes(ax: Axes | None) -> Axes:
     try:
         import matplotlib.pyplot as plt
     except ImportError:
@@ -162,7 +163,7 @@ def _padded(values: np.ndarray) -> tuple[float, float]:
     return values.min() - margin, values.max() + margin
 
 
-def _contours(ax: "Axes", fun: Callable[[Any], Any], params: Any, xlim: Any, ylim: Any) -> None:
+def _contours(ax: Axes, fun: Callable[[Any], Any], params: Any, xlim: Any, ylim: Any) -> None:
     layout = Layout(trainable_zeros(params))
 
     def loss(point: Any) -> Any:
@@ -178,7 +179,7 @@ def _contours(ax: "Axes", fun: Callable[[Any], Any], params: Any, xlim: Any, yli
     ax.contour(x, y, z, levels, colors="0.8", linewidths=0.8, linestyles="solid")
 
 
-def _with_legend(ax: "Axes") -> "Axes":
+def _with_legend(ax: Axes) -> Axes:
     if ax.get_legend_handles_labels()[0]:
         ax.legend(fontsize="small")
     return ax

@@ -4,6 +4,7 @@ import gc
 import os
 from pathlib import Path
 
+import exhaustive
 import jax
 import pytest
 
@@ -28,6 +29,13 @@ if jax.default_backend() != "cpu":
 
 def pytest_report_header():
     return f"jax {jax.__version__} on {jax.devices()[0].device_kind}"
+
+
+@pytest.hookimpl(tryfirst=True)  # The marks have to be there before `-m` selects by them.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow") and exhaustive.PATTERN.search(item.nodeid):
+            item.add_marker(pytest.mark.exhaustive)
 
 
 @pytest.fixture

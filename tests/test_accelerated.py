@@ -247,15 +247,16 @@ def test_a_pinn_whose_points_are_resampled(optimized):
 def test_a_kept_state_is_as_good_as_a_fresh_one_when_the_loss_doubles(x64):
     optimizer = rpropx.accelerated_rprop()
 
-    @jax.jit
+    @jax.jit  # One step compiles once, where `train` would for each length.
     def step(factor, params, state):
-        return stepper(optimizer, lambda p: factor * network_loss(p))(params, state)
+        params, state = stepper(optimizer, lambda p: factor * network_loss(p))(params, state)
+        return params, state, network_loss(params)
 
     def run(factor, steps, params, state):
         losses = []
         for _ in range(steps):
-            params, state = step(factor, params, state)
-            losses.append(jax.jit(network_loss)(params))
+            params, state, loss = step(factor, params, state)
+            losses.append(loss)
         return params, state, min(losses)
 
     for steps in (30, 200):  # The dense model takes over in between.

@@ -69,7 +69,7 @@ def only_first_is_quick(*names):
 @only_first_is_quick("irprop_plus_full", "adpbp90a", "adpbp90b")
 def test_after_saves_copies_of_the_state(name):
     assert array_copies(compile_update(name)) == 0
-    if jax.__version_info__ < (0, 11):  # Version 0.12 copies at most one array without it.
+    if jax.__version_info__ < (0, 12):  # Version 0.12 copies at most one array without it.
         assert array_copies(compile_without("after", name)) >= 2
 
 

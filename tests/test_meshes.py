@@ -178,9 +178,6 @@ HIDING_PLACES = {
 @slow
 @pytest.mark.parametrize("place", HIDING_PLACES)
 def test_runs_on_an_explicit_mesh_may_differ_only_in_a_closure(place, cpu_devices):
-    if place != "loss" and jax.__version_info__ < (0, 9):
-        pytest.skip("this JAX cannot batch a choice between two shared scalars on an explicit mesh")
-
     @jax.vmap
     def fits(rate):
         options = dict(fun=lambda x: (x - 1) ** 2, optimizer=rpropx.irprop_plus(), max_steps=20)

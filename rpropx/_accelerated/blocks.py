@@ -24,7 +24,7 @@ _FEWEST_STACKED, _LARGEST_STACKED = 4, 2**16
 _FULL_AXIS = 32  # An axis up to this long gets a full basis.
 _LEADING = 16  # A longer one learns at most this many leading directions.
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 class Blocks:

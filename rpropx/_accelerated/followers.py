@@ -10,7 +10,7 @@ tell which of two things is at work.
   rules do on a full batch.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -37,12 +37,12 @@ class Way(NamedTuple):
     undone: Array
 
     @classmethod
-    def none(cls, dtype: Any) -> "Way":
+    def none(cls, dtype: Any) -> Self:
         return cls(slope=jnp.zeros((), dtype), undone=jnp.zeros((), dtype))
 
-    def then(self, slope: Array) -> "Way":
+    def then(self, slope: Array) -> Self:
         """The way of the next call, which has this `slope`."""
-        return Way(slope, undone=jnp.nan_to_num(1 - _share(slope, of=self.slope)))
+        return self._replace(slope=slope, undone=jnp.nan_to_num(1 - _share(slope, of=self.slope)))
 
 
 def scale(before: Way, way: Way, *, has_returned_twice: Array) -> Array:

@@ -4,7 +4,7 @@ The loss decides, unless it is missing, doubted, or tied within its noise. Then 
 rule decides: the loss changed by the mean of the two slopes.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import optax
@@ -48,7 +48,7 @@ class Record(NamedTuple):
     drifting: Array
 
     @classmethod
-    def start(cls) -> "Record":
+    def start(cls) -> Self:
         """The first call counts as the last return, and so accepts any finite point."""
         return cls(
             accepted_value=no_value_yet(),

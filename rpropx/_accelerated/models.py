@@ -1,6 +1,6 @@
 """Which models a problem gets, and which of them takes the next step."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,6 @@ _LARGEST_FACTOR = 2**31  # bytes. An update needs up to a few times as much.
 # them: after this many evaluations, and one more for every so many entries of its matrix.
 _HANDOVER_LEAST, _ENTRIES_PER_EVALUATION = 75, 8000
 
-Vectors = TypeVar("Vectors", Trial, Origin)
-
 
 class Models(NamedTuple):
     """One model, or both. Then the limited-memory one starts, and hands over to the dense one.
@@ -43,7 +41,7 @@ class Models(NamedTuple):
     @classmethod
     def start(
         cls, layout: Layout, sizes: list[Array], *, memory: int | None, dense: bool | None
-    ) -> "Models":
+    ) -> Self:
         """The stored models for the user's settings, with these first step `sizes`."""
         blocks = Blocks(sizes)
         has_dense = (memory is None and blocks.total <= _DENSE_UP_TO) if dense is None else dense
@@ -59,18 +57,18 @@ class Models(NamedTuple):
         stage = SIGNS if is_dense_first else WAITING
         return cls(limited, Dense.start(flattened(blocks.gather(sizes)), stage))
 
-    def opened(self, layout: Layout, blocks: Blocks) -> "Models":
+    def opened(self, layout: Layout, blocks: Blocks) -> Self:
         """The stored models, ready for an update."""
         has_limited = storage.is_in_use(self.limited)
-        return Models(
+        return self._replace(
             limited=storage.opened(self.limited, layout, blocks) if has_limited else None,
             dense=self.dense if self.dense.is_in_use else None,
         )
 
-    def stored(self, layout: Layout, blocks: Blocks, *, before: "Models") -> "Models":
+    def stored(self, layout: Layout, blocks: Blocks, *, before: Self) -> Self:
         """The inverse of `opened`, which takes any placeholder from the models `before` that."""
         limited = self.limited and storage.stored(self.limited, layout, blocks)
-        return Models(limited=limited or before.limited, dense=self.dense or before.dense)
+        return self._replace(limited=limited or before.limited, dense=self.dense or before.dense)
 
     @property
     def least_gain(self) -> Any:
@@ -86,7 +84,7 @@ class Models(NamedTuple):
             return sizes
         return optax.tree.where(self.dense.stage == WAITING, self.limited.step_sizes, sizes)
 
-    def with_own_units(self, origin: Origin, is_first: Array) -> "Models":
+    def with_own_units(self, origin: Origin, is_first: Array) -> Self:
         """At the first evaluation, take the first sign steps from the start point.
 
         The limited-memory model keeps the steps that it has. Its parameters are mostly alike, and
@@ -103,9 +101,7 @@ class Models(NamedTuple):
         signs, alike = when_on_cpu(is_first, from_start, (self.dense.signs, self.dense.alike))
         return self._replace(dense=self.dense._replace(signs=signs, alike=alike))
 
-    def step(
-        self, trial: Trial, origin: Origin, evaluations: Array
-    ) -> tuple[list[Array], "Models"]:
+    def step(self, trial: Trial, origin: Origin, evaluations: Array) -> tuple[list[Array], Models]:
         """Learn from `trial`, and propose the next step. `evaluations` is the number before it."""
         step = optax.tree.zeros_like(origin.params)
         if self.dense is None:
@@ -160,7 +156,7 @@ def _check_fits(blocks: Blocks) -> None:
         )
 
 
-def _flat(record: Vectors) -> Vectors:
+def _flat[Vectors: (Trial, Origin)](record: Vectors) -> Vectors:
     """`record`, with each list of blocks as one vector."""
     return jax.tree.map(
         lambda field: flattened(field) if isinstance(field, list) else field,

@@ -6,7 +6,7 @@ go on. The noise shows as a change of the loss that the slopes do not account fo
 so no more is believed than such differences could cause.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -27,13 +27,13 @@ class Noise(NamedTuple):
     largest_loss: Array
 
     @classmethod
-    def none(cls) -> "Noise":
+    def none(cls) -> Self:
         return cls(size=jnp.zeros_like(no_value_yet()), largest_loss=jnp.zeros_like(no_value_yet()))
 
-    def measured(self, mismatch: Array, *, loss: Array, eps: float) -> "Noise":
+    def measured(self, mismatch: Array, *, loss: Array, eps: float) -> Self:
         """After a call that put `mismatch` down to noise, and left `loss` as the accepted one."""
         largest_loss = jnp.maximum(self.largest_loss, loss)
         of_residuals = _RESIDUAL_ERROR_IN_EPS * eps * root(loss) * root(largest_loss)
         possible = jnp.minimum(of_residuals, eps**_DIGITS_LEFT * loss)
         size = jnp.maximum(_DECAY * self.size, mismatch.astype(self.size.dtype))
-        return Noise(size=jnp.minimum(size, possible), largest_loss=largest_loss)
+        return self._replace(size=jnp.minimum(size, possible), largest_loss=largest_loss)

@@ -11,7 +11,7 @@ from jax import Array
 
 from rpropx._accelerated.arithmetic import ratio
 
-Vector = Any
+type Vector = Any
 
 # After a rejection the next step is between these shares of the rejected one.
 _SHORTEST_RETRY, _LONGEST_RETRY = 0.14, 0.6

@@ -5,7 +5,7 @@ gradient, and that the parameters went where it sent them. These functions show 
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ class Suspicion(NamedTuple):
         interrupted: Any = False,
         rose_in_place: Any = False,
         changed: Any = False,
-    ) -> "Suspicion":
+    ) -> Self:
         """The suspicion after one more call.
 
         Args:
@@ -62,7 +62,7 @@ class Suspicion(NamedTuple):
             changed=changed | is_doubted(self.doubt),
         )
         longer = jnp.minimum(self.streak + contradicted.astype(self.streak.dtype), hills)
-        return Suspicion(streak=jnp.where(fell | interrupted, 0, longer), doubt=doubt)
+        return self._replace(streak=jnp.where(fell | interrupted, 0, longer), doubt=doubt)
 
     def excuses(self, contradicted: Array) -> Array:
         """Whether a rise of the value is to be ignored."""

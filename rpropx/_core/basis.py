@@ -7,7 +7,7 @@ are the axes themselves, turned just enough to stay orthogonal.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Basis(NamedTuple):
     sketch: Array
 
     @classmethod
-    def identity(cls, length: int, rank: int, dtype: Any) -> "Basis":
+    def identity(cls, length: int, rank: int, dtype: Any) -> Self:
         shape = length, rank
         if rank == length:
             return cls(jnp.eye(length, dtype=dtype), None, jnp.zeros(shape, dtype))
@@ -61,7 +61,7 @@ class Basis(NamedTuple):
             return times(self.vectors, x, axis)
         return x - times(self.partners, times(self.vectors.T, x, axis), axis)
 
-    def refreshed(self, differences: Array, weights: Array, axis: int, decay: Any) -> "Basis":
+    def refreshed(self, differences: Array, weights: Array, axis: int, decay: Any) -> Self:
         """Learn from gradient differences, stacked along their first axis, times `weights`."""
         old = self._probes
         others = [i for i in range(differences.ndim - 1) if i != axis]
@@ -74,13 +74,13 @@ class Basis(NamedTuple):
         sketch = decay * self.sketch + jax.vmap(covariance_times)(probes, differences).sum(0)
         return self._turned(sketch, old)
 
-    def observing(self, sample: Array, axis: int) -> "Basis":
+    def observing(self, sample: Array, axis: int) -> Self:
         """The same basis, with one more `sample` in its sketch."""
         others = [i for i in range(sample.ndim) if i != axis]
         along = times(self.directions.T, sample, axis)
         return self._replace(sketch=self.sketch + jnp.tensordot(sample, along, (others, others)))
 
-    def turned(self, decay: Any) -> "Basis":
+    def turned(self, decay: Any) -> Self:
         """Learn from the samples observed so far, which from now on count `decay` times as much."""
         return self._turned(decay * self.sketch, self._probes)
 
@@ -93,7 +93,7 @@ class Basis(NamedTuple):
         waves = _cosines(length, rank, self.vectors.dtype)
         return jnp.where(jnp.any(self.vectors != 0), self.directions, waves)
 
-    def _turned(self, sketch: Array, old: Array) -> "Basis":
+    def _turned(self, sketch: Array, old: Array) -> Self:
         """One step of subspace iteration from the directions `old`, whose image is `sketch`."""
         length, rank = old.shape
         strengths = (sketch * old).sum(0)
@@ -106,11 +106,12 @@ class Basis(NamedTuple):
         new = orthonormalized(image[:, jnp.argsort(-strengths)])
         sketch = sketch @ (old.T @ new)
         if self.partners is None:
-            return Basis(new, None, sketch)
+            return self._replace(vectors=new, partners=None, sketch=sketch)
         vectors = jnp.eye(length, rank, dtype=new.dtype) - new
-        return Basis(vectors, vectors @ inverse(vectors[:rank].T), sketch)
+        partners = vectors @ inverse(vectors[:rank].T)
+        return self._replace(vectors=vectors, partners=partners, sketch=sketch)
 
-    def inherit(self, old: "Basis", x: Array, axis: int) -> Array:
+    def inherit(self, old: Self, x: Array, axis: int) -> Array:
         """Per-direction statistics `x` of `old`, averaged by overlap onto this basis."""
         overlap = (self.directions.T @ old.directions) ** 2
         leading, rest = jnp.split(x, [len(overlap)], axis)

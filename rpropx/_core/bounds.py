@@ -12,7 +12,7 @@ import numpy as np
 from rpropx._core import checks
 from rpropx._core.leaves import PyTree, spread
 
-Bounds = tuple[PyTree, PyTree]
+type Bounds = tuple[PyTree, PyTree]
 
 
 class Declared(NamedTuple):

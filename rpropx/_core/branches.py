@@ -1,7 +1,7 @@
 """Branches that cost next to nothing while they are not taken, also under `vmap`."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,15 +10,13 @@ from jax import Array, lax
 
 from rpropx._core.varying import varying_like
 
-Tree = TypeVar("Tree")
-
 
 def either(condition: Array, if_true: Any, if_false: Any) -> Any:
     """One of two trees. Leaves that they share cost nothing."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true, if_false)
 
 
-def when(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+def when[Tree](condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`change(tree)` if `condition` holds, and otherwise `tree`.
 
     Under `vmap`, `lax.cond` would compute `change` at every call. This computes it only if some run
@@ -34,7 +32,9 @@ def when(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     )
 
 
-def when_in_loop(change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any) -> Tree:
+def when_in_loop[Tree](
+    change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any
+) -> Tree:
     """Like `when`, for `change(tree, *inputs)` on a large `tree`. `change` closes over no array.
 
     XLA copies an array that passes through a branch untouched, unless the other side updates it in
@@ -64,12 +64,12 @@ def _as_a_branch(change: Callable[..., Any], primals: Any, tangents: Any) -> Any
     return jax.jvp(branch, primals, tangents)
 
 
-def when_on_cpu(condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+def when_on_cpu[Tree](condition: Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """Like `when`, for a `change` that costs only a pass or two over the parameters."""
     return _on_cpu(lambda old: when(condition, change, old), condition, change, tree)
 
 
-def when_in_loop_on_cpu(
+def when_in_loop_on_cpu[Tree](
     change: Callable[..., Tree], condition: Array, tree: Tree, *inputs: Any
 ) -> Tree:
     """Like `when_in_loop`, for a `change` that is nearly always due."""
@@ -80,7 +80,7 @@ def when_in_loop_on_cpu(
     return _on_cpu(branch, condition, lambda old: change(old, *inputs), tree)
 
 
-def _on_cpu(
+def _on_cpu[Tree](
     branch: Callable[[Tree], Tree], condition: Array, change: Callable[[Tree], Tree], tree: Tree
 ) -> Tree:
     """`branch(tree)` on a CPU. An accelerator always computes `change`, and then selects.

@@ -6,7 +6,7 @@ parameters' tree, with complex arrays at complex leaves and `None` at the untrai
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from jax import Array, lax
 
 from rpropx._core.precision import widen
 
-PyTree = Any
-Record = TypeVar("Record", bound=NamedTuple)
+type PyTree = Any
 
 
 def is_none(x: Any) -> bool:
@@ -72,7 +71,7 @@ class Layout:
                 parts += [leaf, leaf]
         return parts
 
-    def split_fields(self, trees: Record) -> list[Record]:
+    def split_fields[Record: NamedTuple](self, trees: Record) -> list[Record]:
         """From a named tuple of whole trees to one such tuple of arrays for each part."""
         fields = [self.split(tree) for tree in trees]
         return [trees._make(arrays) for arrays in zip(*fields)]

@@ -1,7 +1,7 @@
 """A rule as an Optax transformation: check the input, split it into parts, step, and join again."""
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class Optimizer(optax.GradientTransformationExtraArgs):
     """An Optax transformation whose rule stays visible, so that `minimize` can give it bounds."""
 
     @classmethod
-    def of(cls, rule: Rule) -> "Optimizer":
+    def of(cls, rule: Rule) -> Self:
         # These are no pytrees, because Flax NNX refuses an optimizer in which it finds arrays.
         return cls(
             init=functools.partial(_init, rule=rule), update=functools.partial(_update, rule)

@@ -9,7 +9,7 @@ nothing. The price is a step size that is rounded to 22 significant bits in floa
 float64. Checkpoints hold packed steps, so the meaning of these bits cannot change.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Step(NamedTuple):
     kind: Array
 
     @classmethod
-    def at_rest(cls, size: Array) -> "Step":
+    def at_rest(cls, size: Array) -> Self:
         return cls(size=size, downward=jnp.array(False), kind=jnp.array(RESTED))
 
     @property

@@ -48,7 +48,7 @@ class Call(NamedTuple):
     value: Any
 
 
-Update = Callable[[Call], tuple[PyTree, Any]]
+type Update = Callable[[Call], tuple[PyTree, Any]]
 
 
 def prepared(rule: Rule, state: Any, params: PyTree) -> Any:

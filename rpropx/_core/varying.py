@@ -6,7 +6,7 @@ Outside `shard_map` these functions do nothing, and with `check_vma=False` all a
 """
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,7 @@ from jax import lax
 
 from rpropx._core.leaves import PyTree
 
-Tree = TypeVar("Tree")
-Axes = frozenset[Any]
+type Axes = frozenset[Any]
 
 
 def manual_axes() -> tuple[Any, ...]:
@@ -39,7 +38,7 @@ def varying_axes(tree: PyTree) -> Axes:
     )
 
 
-def varying_over(axes: Iterable[Any], tree: Tree) -> Tree:
+def varying_over[Tree](axes: Iterable[Any], tree: Tree) -> Tree:
     """`tree` with the same values, typed as varying over `axes` too."""
     names = in_mesh_order(axes)
     if not names:
@@ -49,7 +48,7 @@ def varying_over(axes: Iterable[Any], tree: Tree) -> Tree:
     return jax.tree.map(lambda x: jnp.where(is_first, x, x) if _is_array(x) else x, tree)
 
 
-def varying_like(others: PyTree, tree: Tree) -> Tree:
+def varying_like[Tree](others: PyTree, tree: Tree) -> Tree:
     """`tree`, in which each array varies over all the axes over which any of `others` does."""
     return varying_over(varying_axes(others), tree)
 

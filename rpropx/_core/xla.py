@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +11,10 @@ from jax import Array, lax
 
 from rpropx._core.varying import varying_like
 
-Flags = TypeVar("Flags")
-Tree = TypeVar("Tree")
 _MANY_PIECES = 4
 
 
-def computed_once(flags: Flags) -> Flags:
+def computed_once[Flags](flags: Flags) -> Flags:
     """A pytree of up to eight scalar flags, kept out of the loops that read them.
 
     XLA would recompute them from their float operands inside each loop, and LLVM does not vectorize
@@ -62,7 +60,7 @@ def splitter(lengths: list[int]) -> Callable[[Array], Sequence[Array]]:
     return split
 
 
-def unstacked(stack: Tree) -> list[Tree]:
+def unstacked[Tree](stack: Tree) -> list[Tree]:
     """The entries of a pytree along its arrays' first axis, whose readers can share a kernel."""
     places = [jnp.uint32(place) for place in range(len(jax.tree.leaves(stack)[0]))]
 

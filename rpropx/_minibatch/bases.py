@@ -15,9 +15,9 @@ from rpropx._core.precision import widest_dtype
 from rpropx._core.xla import unstacked
 
 # The bases of one part, by the axis that each turns.
-Bases = dict[int, Basis]
+type Bases = dict[int, Basis]
 # The bases of all parts by their length and rank. Those that share both are stacked.
-Stacks = dict[tuple[int, int], Basis]
+type Stacks = dict[tuple[int, int], Basis]
 
 _FULL_AXIS = 64  # An axis up to this long gets a full basis, if the memory allows.
 _LEADING = 32  # A longer one learns at most this many leading directions.

@@ -3,7 +3,7 @@
 It is one branch, in which each array is overwritten in place, so the other steps pay nothing.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,7 @@ class _Clock(NamedTuple):
     is_over: Array
 
     @classmethod
-    def at(cls, steps: Array, old: Record) -> "_Clock":
+    def at(cls, steps: Array, old: Record) -> Self:
         count, length = cast((steps, steps - old.start), old.floor.dtype)
         return cls(steps=count, length=length, is_over=windows.is_over(length=length, count=count))
 

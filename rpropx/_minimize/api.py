@@ -1,5 +1,6 @@
 """`minimize` as users call it."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -172,11 +173,10 @@ def _variables(x0: PyTree, optimizer: Any, state: Any, **options: Any) -> Variab
         return loose if was_loose else variables
     if is_bare:
         return variables
-    try:
+    with contextlib.suppress(TypeError, ValueError):
         jax.eval_shape(optimizer.init, variables.pack(x0))
-    except (TypeError, ValueError):  # It has a setting for each entry, such as a mask.
-        return loose
-    return variables
+        return variables
+    return loose  # The optimizer has a setting for each entry, such as a mask.
 
 
 def _packed_bounds(bounds: Bounds | None, x0: PyTree, variables: Variables) -> Bounds | None:

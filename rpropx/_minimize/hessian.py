@@ -6,7 +6,7 @@ So a curvature counts only if it stands out from rounding, and survives one more
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -126,7 +126,7 @@ class Hessian(NamedTuple):
     def _slopes(self) -> Array:
         return self._on_free(self.gradient(self.x))
 
-    def _after(self, newton_step: Array) -> "Hessian":
+    def _after(self, newton_step: Array) -> Self:
         return self._replace(x=lax.stop_gradient(self.x - newton_step))
 
     def _times_columns(self, columns: Array) -> Array:

@@ -45,7 +45,7 @@ class History(NamedTuple):
 def _sample(tree: PyTree) -> Array:
     parts = Layout(tree).parts
     ends = np.cumsum([0] + [part.size for part in parts])
-    picks = np.linspace(0, ends[-1] - 1, min(ends[-1], SAMPLE_SIZE)).round().astype(int)
+    picks = np.linspace(0, ends[-1] - 1, min(int(ends[-1]), SAMPLE_SIZE)).round().astype(int)
     columns = []
     for part, start, end in zip(parts, ends, ends[1:]):
         mine = picks[(picks >= start) & (picks < end)] - start

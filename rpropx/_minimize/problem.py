@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from rpropx._inspect import find_states, nodes_of
 from rpropx._minimize import region
 from rpropx._minimize.call import Call
 from rpropx._minimize.objective import Objective, Point, layout_of
-
-Tree = TypeVar("Tree")
 
 
 class Problem(NamedTuple):
@@ -38,7 +36,7 @@ class Problem(NamedTuple):
     validate: Any
 
     @classmethod
-    def of(cls, call: Call, value_and_grad: Callable[[PyTree], Any], params: PyTree) -> "Problem":
+    def of(cls, call: Call, value_and_grad: Callable[[PyTree], Any], params: PyTree) -> Self:
         optimizer = (
             Optimizer.of(call.optimizer) if isinstance(call.optimizer, Rule) else call.optimizer
         )
@@ -80,7 +78,7 @@ class Problem(NamedTuple):
             optax.apply_updates(params, optax.tree.cast_like(updates, params))
         ), opt_state
 
-    def compiler_sharded(self, change: Callable[..., Tree], tree: Tree, *inputs: Any) -> Tree:
+    def compiler_sharded[Tree](self, change: Callable[..., Tree], tree: Tree, *inputs: Any) -> Tree:
         """`change(self, tree, *inputs)`, as on an automatic mesh. It may not evaluate the loss."""
 
         # An array changes its mesh only as an argument.

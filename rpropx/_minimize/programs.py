@@ -86,23 +86,22 @@ class Bound(NamedTuple):
     def start(
         self, x0: PyTree, limits: Limits, pause: Pause, *, history_rows: int | None
     ) -> Run | None:
-        """A new run for Python to watch, or `None` if the call turns out to be under a trace.
-
-        A closure hides its tracers until it is traced itself, so a new program is tried out.
-        """
+        """A new run for Python to watch, or `None` if the call turns out to be under a trace."""
         program = self.program
         new_run = functools.partial(program.start, self.traced, x0, history_rows)
-        # The loss goes first, since even a start cannot run if that hides a sharded batch.
-        if not program.is_concrete and _hides_tracers(
-            lambda: program.value_and_grad(self.traced, new_run().pending)
-        ):
+        program.is_concrete = program.is_concrete or self._proves_concrete(new_run, limits, pause)
+        if not program.is_concrete:
             return None
         run = new_run()
-        if has_tracers(run.phase):
-            return None
-        if not program.is_concrete:
-            program.is_concrete = not _hides_tracers(self.advance, run, limits, pause)
-        return run if program.is_concrete else None
+        return None if has_tracers(run.phase) else run
+
+    def _proves_concrete(self, new_run: Callable[[], Run], limits: Limits, pause: Pause) -> bool:
+        """Try a new program out, since a closure hides its tracers until it is traced itself."""
+        # The loss goes first, since even a start cannot run if that hides a sharded batch.
+        if _hides_tracers(lambda: self.program.value_and_grad(self.traced, new_run().pending)):
+            return False
+        run = new_run()
+        return not has_tracers(run.phase) and not _hides_tracers(self.advance, run, limits, pause)
 
     def resume(self, run: Run, state: RunState) -> Run:
         return self.program.resume(self.traced, run, state)

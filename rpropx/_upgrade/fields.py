@@ -6,7 +6,7 @@ from rpropx._core.leaves import PyTree
 from rpropx._upgrade import misfit
 from rpropx._upgrade.fit import fit
 
-Fields = dict[str, Any]
+type Fields = dict[str, Any]
 
 
 def kept(saved: Fields, like: Any, *names: str) -> dict[str, PyTree]:

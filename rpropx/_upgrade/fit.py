@@ -9,7 +9,7 @@ from rpropx._upgrade import misfit
 from rpropx._upgrade.arrays import fit_array
 from rpropx._upgrade.nodes import contents, is_array, is_leaf, unboxed
 
-Fit = Callable[[PyTree, PyTree], PyTree]
+type Fit = Callable[[PyTree, PyTree], PyTree]
 
 
 def fit(saved: PyTree, like: PyTree) -> PyTree:

@@ -27,7 +27,7 @@ from rpropx._minimize.result import RunState
 from rpropx._upgrade import accelerated, classic, minibatch, run_state
 from rpropx._upgrade.fields import Fields
 
-Migration = Callable[[Fields, Any], Any]
+type Migration = Callable[[Fields, Any], Any]
 
 
 # For each state class, the function for each earlier version.

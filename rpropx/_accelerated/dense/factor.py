@@ -6,7 +6,7 @@ model is a round bowl. The BFGS update replaces the direction z of J by the step
 curvature, and makes the other directions conjugate to it.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,8 +26,8 @@ class Step(NamedTuple):
     plain: Array
     whitened: Array
 
-    def times(self, factor: Array) -> "Step":
-        return Step(factor * self.plain, factor * self.whitened)
+    def times(self, factor: Array) -> Self:
+        return self._replace(plain=factor * self.plain, whitened=factor * self.whitened)
 
 
 class Change(NamedTuple):

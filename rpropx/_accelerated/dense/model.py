@@ -4,7 +4,7 @@ Each coordinate is measured in its own unit, which soon reaches its magnitude, a
 units of its largest entry. So the scales of the parameters and of the loss drop out.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ class Dense(NamedTuple):
     alike: Array
 
     @classmethod
-    def start(cls, sizes: Array, stage: int) -> "Dense":
+    def start(cls, sizes: Array, stage: int) -> Self:
         """A model that knows nothing yet, and whose first sign steps have these `sizes`."""
 
         def zeros(*shape: int, dtype: Any = sizes.dtype) -> Array:
@@ -82,7 +82,7 @@ class Dense(NamedTuple):
         )
 
     @classmethod
-    def placeholder(cls, dtype: Any) -> "Dense":
+    def placeholder(cls, dtype: Any) -> Self:
         """Single numbers in the place of a model, so that all states have one structure."""
         shapes = jax.eval_shape(lambda: cls.start(jnp.ones(1, dtype), WAITING))
         return jax.tree.map(lambda x: jnp.zeros((), x.dtype), shapes)

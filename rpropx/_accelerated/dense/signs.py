@@ -4,7 +4,7 @@ They find each coordinate's own scale. Nothing here compares two coordinates, ex
 to the loss, so the units of the parameters drop out. The one exception is `are_alike`.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -83,10 +83,10 @@ class SignSteps(NamedTuple):
     ceilings: Array
 
     @classmethod
-    def start(cls, sizes: Array) -> "SignSteps":
+    def start(cls, sizes: Array) -> Self:
         return cls(sizes, ceilings=jnp.full_like(sizes, _FIRST_CEILING))
 
-    def adapted(self, trial: Trial, origin: Origin) -> "SignSteps":
+    def adapted(self, trial: Trial, origin: Origin) -> Self:
         """Rprop's sign rule, with faster growth where a derivative hardly changed."""
         change = relative_change(trial)
         at_ceiling = change * self.ceilings <= _WANTED_CHANGE
@@ -108,7 +108,7 @@ class SignSteps(NamedTuple):
         factors = jnp.where(trial.free, jnp.where(trial.accepted, if_accepted, if_rejected), 1)
         higher = jnp.minimum(_ACCELERATION * self.ceilings, _HIGHEST_CEILING)
         ceilings = jnp.where(at_ceiling & (factors > 1), higher, _LOW_CEILING)
-        return SignSteps(self.sizes * factors, ceilings)
+        return self._replace(sizes=self.sizes * factors, ceilings=ceilings)
 
 
 def _are_bystanders(trial: Trial, origin: Origin) -> Array:

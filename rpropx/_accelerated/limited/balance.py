@@ -7,7 +7,7 @@ apart only later, as some of its neurons saturate, and evening that out would sl
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -43,7 +43,7 @@ class Imbalance(NamedTuple):
     member_ndims: list[int]
 
     @classmethod
-    def of(cls, memory: Memory, member_ndims: list[int]) -> "Imbalance":
+    def of(cls, memory: Memory, member_ndims: list[int]) -> Self:
         logs, counted, weights = [], [], jnp.unstack(memory.equal_weights)
         for slots, ndim in zip(zip(*memory.differences), member_ndims):
             squares = jnp.asarray(sum((weight * y) ** 2 for weight, y in zip(weights, slots)))

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ _DAMPING = 1e-5  # of the RMS, relative to the largest partial derivative
 _COVARIANCE_DECAY = 0.4  # per refresh
 
 # The bases of one block: one for each axis of its members, or `None` where that axis has none.
-Bases = tuple[Basis | None, ...]
+type Bases = tuple[Basis | None, ...]
 
 
 class Preconditioner(NamedTuple):
@@ -48,7 +48,7 @@ class Preconditioner(NamedTuple):
 
         return [_per_member(of_member, bases, x) for bases, x in zip(self.bases, vector)]
 
-    def adapted(self, grad: list[Array], trial: Trial, rounding: Array) -> "Preconditioner":
+    def adapted(self, grad: list[Array], trial: Trial, rounding: Array) -> Self:
         """Apply the sign rule to the gradient of `trial`, given in the learned basis as `grad`.
 
         Along a direction that the loss ignores, such as a shift of all logits, `rounding` can give
@@ -82,7 +82,7 @@ class Preconditioner(NamedTuple):
         turned = self.per_axis(Basis.into, vector)
         return self.per_axis(Basis.out_of, [gain * (d * x) for d, x in zip(self.diagonal, turned)])
 
-    def refreshed(self, differences: list[list[Array]], weights: Array) -> "Preconditioner":
+    def refreshed(self, differences: list[list[Array]], weights: Array) -> Self:
         """Turn the bases towards new gradient differences, and carry the statistics along.
 
         The `gradient` is still in the old bases.

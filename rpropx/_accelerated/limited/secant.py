@@ -7,7 +7,7 @@ of R, so a step needs no solve and moves no history.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 import optax
@@ -24,7 +24,7 @@ _LARGEST_INVERSE = 1e15
 LARGEST_LOG = 40
 _EMPTY_SQUARE = 1e-30  # It keeps the weight of an empty slot finite.
 
-Ring = list[list[Array]]
+type Ring = list[list[Array]]
 
 
 class Memory(NamedTuple):
@@ -54,7 +54,7 @@ class Memory(NamedTuple):
         squares = jnp.stack([dot(y, y) for y in self.differences])
         return lax.rsqrt(squares + _EMPTY_SQUARE)
 
-    def remeasured(self, factors: list[Array]) -> "Memory":
+    def remeasured(self, factors: list[Array]) -> Self:
         """The same pairs, after the units were multiplied by `factors`."""
         return self._replace(
             steps=[list(map(jnp.divide, s, factors)) for s in self.steps],
@@ -63,7 +63,7 @@ class Memory(NamedTuple):
 
     def pushed(
         self, s: list[Array], y: list[Array], log_ratio: Array, valid: Array
-    ) -> tuple["Memory", Array]:
+    ) -> tuple[Self, Array]:
         """The memory with a new pair in place of its oldest, and the pair's curvature s·y.
 
         A pair without positive curvature gets 0. It leaves its slot empty for the next one.
@@ -85,9 +85,9 @@ class Memory(NamedTuple):
         older = jnp.where(is_new[:, None] | is_new[None], 0, self.inverse)
         column = jnp.where(is_new, 1, -(older * products[None]).sum(1)) / curvature
         column = jnp.clip(column, -_LARGEST_INVERSE, _LARGEST_INVERSE)
-        memory = Memory(
-            steps,
-            differences,
+        memory = self._replace(
+            steps=steps,
+            differences=differences,
             inverse=jnp.where(is_new[None] & curved, column[:, None], older),
             log_weights=jnp.where(is_new, jnp.log(curvature) + log_ratio, self.log_weights),
             slot=jnp.where(curved, (self.slot + 1) % len(products), self.slot),

@@ -4,7 +4,7 @@ XLA's CPU compiler builds a kernel for each array that a loop carries, and repea
 arithmetic that they share. One vector needs one kernel, which shortens a first call by a second.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +21,7 @@ class Bundle(NamedTuple):
     arrays: list[Array]
 
     @classmethod
-    def of(cls, check: Check) -> "Bundle":
+    def of(cls, check: Check) -> Self:
         leaves, dtype = jax.tree.leaves(check), check.probe.dtype
         numbers = [leaf.astype(dtype) for leaf in leaves if leaf.ndim == 0]
         # `jnp.stack` would compute each of its entries in a kernel of its own.

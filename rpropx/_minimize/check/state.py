@@ -2,7 +2,7 @@
 
 import dataclasses
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -198,7 +198,7 @@ class Signs(NamedTuple):
     non_finite: Array
     unfinished: Array
 
-    def adding(self, **seen: Array) -> "Signs":
+    def adding(self, **seen: Array) -> Self:
         return self._replace(**{name: getattr(self, name) | flag for name, flag in seen.items()})
 
 
@@ -241,12 +241,12 @@ class Check(NamedTuple):
     line: Line
     signs: Signs
 
-    def entering(self, stage: Any, **changes: Any) -> "Check":
+    def entering(self, stage: Any, **changes: Any) -> Self:
         return self._replace(
             stage=jnp.asarray(stage, jnp.int32), tries=jnp.zeros_like(self.tries), **changes
         )
 
-    def noting(self, *, fell: Array) -> "Check":
+    def noting(self, *, fell: Array) -> Self:
         """The check, after a probe that may have found the loss lower beyond its noise."""
         return self._replace(signs=self.signs.adding(fell=fell), is_candidate=fell)
 
