@@ -103,7 +103,7 @@ def single_fits():
     return {
         "A repeated small fit (SciPy)": speed(repeats, "SciPy"),
         "A repeated small fit (Optimistix)": speed(repeats, "Optimistix"),
-        "Its first call (Optimistix)": speed(firsts, "Optimistix"),
+        "The first call of a small fit (Optimistix)": speed(firsts, "Optimistix"),
     }
 
 
