@@ -97,7 +97,7 @@ def _read_by(function: Any) -> list[Any]:
         return found
     namespace, code = function.__globals__, function.__code__
     found += [namespace[name] for name in _names(code, "LOAD_GLOBAL") if name in namespace]
-    names = _names(code, "LOAD_ATTR") + _names(code, "LOAD_METHOD")
+    names = _names(code, "LOAD_ATTR")
     modules = [module for module in found if isinstance(module, types.ModuleType)]
     own = [vars(module) for module in modules if not _is_installed(module.__name__)]
     return found + [settings[name] for settings in own for name in names if name in settings]
