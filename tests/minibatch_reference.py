@@ -133,9 +133,7 @@ class Reference:
         if np.linalg.norm(speed) > 0.2 * np.linalg.norm(self.peaks):
             floor = 1
         factor, restored = min(level / max(floor, 1e-300), 1), np.clip(level, floor, 1)
-        last_floor, self.floor = self.floor, max(floor, restored**2, restored / 10)
-        if max(last_floor, self.floor) < 0.003:
-            factor *= np.clip(scale / self.window_scale, 1, np.exp(0.1)) ** 50
+        self.floor = max(floor, restored**2, restored / 10)
         # 10. Single coordinates forget.
         own = np.clip(self.peaks / factor / self.floor, np.exp(-10 * length / self.t), 1)
         self.rms = self.rms * factor * np.where(self.peaks > 0, own, 1)

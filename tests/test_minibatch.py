@@ -260,15 +260,3 @@ def test_forgets_as_the_reference_does(x64):
         reference = Reference(params, {})
         path = feed(rpropx.minibatch_rprop(), params, grads)[1]
         np.testing.assert_allclose(path, [reference.step(grad) for grad in grads], 1e-6, 1e-9)
-
-
-@slow
-def test_brakes_deep_in_a_fit_as_the_reference_does(x64):
-    """Noisy gradients grow the weights and fall, until they are as good as rounding errors."""
-    rng, t = np.random.default_rng(0), np.arange(2500)[:, None]
-    grads = (rng.standard_normal((2500, 6)) - 0.2) * np.maximum(np.exp(-t / 150), 1e-4)
-    params = np.linspace(1, 2, 6)
-    reference = Reference(params, {})
-    _, path, states = feed(rpropx.minibatch_rprop(), params, grads)
-    assert (states.peak_floor < 0.003).sum() > 500
-    np.testing.assert_allclose(path, [reference.step(grad) for grad in grads], 1e-6, 1e-9)

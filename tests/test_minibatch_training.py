@@ -90,11 +90,14 @@ def test_a_classifier_that_fits_its_data_stays_as_good():
 
 
 @pytest.mark.parametrize(
-    "normalize, rows, steps",
-    [(False, 40, 1_000_000), (True, 40, 100_000), (True, 1400, 100_000)],
+    "normalize, rows, steps, wide",
+    # Once a float32 loss is exactly 0, its gradient is rounding errors. The weights may drift along
+    # those, as they do with Adam, so the longest run is in float64.
+    [(False, 40, 1_000_000, True), (True, 40, 100_000, False), (True, 1400, 100_000, False)],
     ids=["exact fit", "normalized exact fit", "normalized and noisy"],
 )
-def test_ten_times_the_steps_never_raise_the_loss(normalize, rows, steps):
+def test_ten_times_the_steps_never_raise_the_loss(normalize, rows, steps, wide, configure):
+    configure(jax_enable_x64=wide)
     x, y = digits()
     x, y = x[:, 26:38], y % 3
 
@@ -104,10 +107,8 @@ def test_ten_times_the_steps_never_raise_the_loss(normalize, rows, steps):
     counts = [steps // 1000, steps // 100, steps // 10, steps]
     path = list(snapshots(loss, network(12, 8, 3), counts, rows=rows, batch=8))
     assert np.diff([loss(layers, slice(rows)) for layers in path]).max() < ROUNDING
-    *_, before, after = norms = list(map(optax.tree.norm, path))
+    before, after = map(optax.tree.norm, path[-2:])
     assert after < 3 * before
-    if not normalize:  # From the second snapshot on, the gradients are little but rounding errors.
-        assert after < 1.5 * norms[1]
 
 
 def test_the_basis_undoes_correlated_inputs():

@@ -7,9 +7,6 @@ peaks, and is 2 or 3 while the RMS fits the gradients.
 The level also falls when a model fits its data. Then it must stay low, or the weights would grow at
 full speed for ever. Such a fit lowers the gradients only by growing the weights. So the level has a
 *floor*, which sinks as the weights grow, and the RMS forgets whatever holds the level below that.
-
-Deep in a fit the gradients stop falling, because they are rounding errors, which grow with the
-weights. So there the RMS rises as the weights grow, until they stand still.
 """
 
 from typing import NamedTuple
@@ -33,10 +30,6 @@ _SLOPE = 0.2
 # On its own, a coordinate's RMS falls no faster than this power of the time. So it remembers a rare
 # gradient that keeps coming back.
 _FASTEST_FALL = 10
-# While the floor stays below `_DEEP_FIT`, the RMS rises as `_BRAKING_POWER` of the weights' scale.
-_DEEP_FIT = 3e-3
-_BRAKING_POWER = 50
-_FASTEST_GROWTH = 0.1  # More in one window is the caller's doing, and could overflow that power.
 
 
 class Verdict(NamedTuple):
@@ -68,15 +61,12 @@ def verdict(peaks: list[Array], *, floor: Array, growth: Array, squared_speeds: 
 
     log_floor = jnp.log(floor + smallest_normal(floor.dtype)) - _GROWTH_POWER * growth
     is_slope = squared_speeds > _SLOPE**2 * squares
-    last_floor, floor = floor, jnp.where(is_slope, 1, jnp.exp(jnp.minimum(log_floor, 0)))
+    floor = jnp.where(is_slope, 1, jnp.exp(jnp.minimum(log_floor, 0)))
 
     # The slack closes as the level nears 1, so that an ordinary run has a floor of 1.
     restored = jnp.clip(level, floor, 1)
     following = jnp.maximum(floor, restored * jnp.maximum(restored, 1 / _SLACK))
-
-    is_deep = jnp.maximum(last_floor, following) < _DEEP_FIT
-    rise = jnp.where(is_deep, jnp.exp(_BRAKING_POWER * jnp.clip(growth, 0, _FASTEST_GROWTH)), 1)
-    return Verdict(factor=rise * level / jnp.maximum(level, floor), floor=following)
+    return Verdict(factor=level / jnp.maximum(level, floor), floor=following)
 
 
 @jax.jit
