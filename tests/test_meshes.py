@@ -70,6 +70,8 @@ def state_specs(optimizer, state, specs):
 
 @each(WITH_ADAM, quick=["irprop_plus"])
 def test_vmap_over_starts_on_an_explicit_mesh(make, cpu_devices):
+    if make.__name__ == "adam" and jax.__version_info__ < (0, 12):
+        pytest.skip("the control fails inside this JAX's `scan`")
     expected = on_one_device(make)
     starts = sharded(STARTS, mesh_of(cpu_devices, AxisType.Explicit))
     got = jax.jit(jax.vmap(lambda p: train(make(0.3), loss, p, STEPS)[0]))(starts)
