@@ -70,6 +70,7 @@ LONG_RUNS = [
     r"ten_times_the_steps.*normalized",
     r"test_notebook\[(?!4_gaussian)",
     r"test_python_blocks\[fitting",
+    r"a_nearby_face_hides_no_valley",
     r"programs_in_its_docs.*(api|large-data)",
     r"a_pinn_whose_points_are_resampled",
 ]

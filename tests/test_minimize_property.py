@@ -1,5 +1,6 @@
 """`success` on random least-squares problems, judged by minima that SciPy finds in float64."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -55,9 +56,9 @@ def regression(rng, rows, size):
     return matrix, matrix @ weights + rng.standard_normal(rows) * 10 ** rng.uniform(-2, 1), weights
 
 
-def draw(rng, size, dtype):
+def draw(rng, size, dtype, share_with_bounds):
     matrix, target, centre = rng.choice([quadratic, regression])(rng, 2 * size + 4, size)
-    is_bounded = (rng.uniform() < 0.4) & (rng.uniform(size=(2, size)) < 0.6)
+    is_bounded = (rng.uniform() < share_with_bounds) & (rng.uniform(size=(2, size)) < 0.6)
     lower = centre + np.abs(centre) * rng.uniform(-1.5, 0.5, size)
     upper = lower + np.abs(centre) * rng.uniform(0.2, 3, size)
     lower, upper = np.where(is_bounded, [lower, upper], [[-np.inf], [np.inf]])
@@ -84,9 +85,9 @@ def excess_over_rounding(case, x):
     return float(-(residuals @ change + change @ change / 2) / rounding)
 
 
-def outcomes(optimizer, size, dtype, count, seed):
+def outcomes(optimizer, size, dtype, count, seed, share_with_bounds=0.4):
     rng = np.random.default_rng([seed, size, np.dtype(dtype).itemsize])
-    cases = [draw(rng, size, dtype) for _ in range(count)]
+    cases = [draw(rng, size, dtype, share_with_bounds) for _ in range(count)]
 
     def solve(case):
         args = case.matrix, case.target, case.offset
@@ -119,3 +120,25 @@ def test_success_is_never_false_and_rarely_missing(name, size, dtype, configure)
     assert has_reached.sum() > 30 and (excess > CLEARLY_ABOVE).sum() > 10
     assert excess[success].max() < CLEARLY_ABOVE
     assert success[has_reached].mean() >= 0.98
+
+
+@slow
+def test_a_nearby_face_hides_no_valley_among_many_parameters(optimized):
+    """A face that cuts a random direction short must not pass for the softest valley."""
+    excess, success = outcomes(None, 48, "float32", count=400, seed=1, share_with_bounds=1)[:2]
+    assert success.sum() > 100 and excess[success].max() < CLEARLY_ABOVE / 2
+
+
+@slow
+@pytest.mark.parametrize("size, rank", [(12, 5), (60, 20)])
+def test_a_level_floor_that_runs_into_the_faces_is_a_minimum(size, rank):
+    rng = np.random.default_rng(0)
+    for upper, noise in itertools.product([1, 3, np.inf], [0, 0.1, 3] * 3):
+        matrix = rng.standard_normal((2 * size, rank)) @ rng.standard_normal((rank, size))
+        target = matrix @ rng.uniform(size=size) + noise * rng.standard_normal(2 * size)
+        bounds = np.zeros(size), np.full(size, upper, float)
+        x0 = rng.uniform(size=size)
+        result = rpropx.minimize(loss, x0, args=(matrix, target, 0.0), bounds=bounds)
+        assert result.success, (upper, noise)
+        least = scipy.optimize.lsq_linear(matrix, target, bounds, "bvls").cost
+        np.testing.assert_allclose(result.value, least, rtol=1e-3, atol=1e-6)

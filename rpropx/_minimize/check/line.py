@@ -121,7 +121,9 @@ def absorb(site: Site, check: Check, sample: Sample) -> Check:
     again = check._replace(line=line, probe=line.length * line.direction, tries=check.tries + 1)
     unmeasured = either(ends, _without_curvature(site, again, sample, reading, is_blocked), again)
     if site.has_bounds:
-        is_held = is_blocked & ~check.signs.fell & (check.decoys == 0)
+        # A floor that was level all the way to the face hides nothing behind it. If it counted as
+        # blocked, the coordinates that the data do not identify would block one another in turn.
+        is_held = is_blocked & ~check.signs.fell & ~_is_floor(site, again, sample, secant)
         unmeasured = either(is_held, faces.blocked(site, check, check.line.direction), unmeasured)
     measured = _with_curvature(site, check, sample, reading.is_parabola)
     # The curvature along a level floor is only what steering has left, and would mislead the model.
@@ -147,7 +149,11 @@ def _read(site: Site, check: Check, sample: Sample, secant: Secant) -> _Reading:
     most = jnp.where(is_parabola, _MOST_PARABOLIC_RISE * aim, _MOST_RISE * aim)
     failed = ~sample.is_usable | ~jnp.isfinite(rise)
     too_long = failed | ~on_wall & (rise > most)
-    is_measured = ~too_long & ~on_wall & (secant.curvature >= _LEAST_RISE * aim)
+    # A face may stop a random direction short of the aim. A curvature above the noise then has to
+    # do, since the search must go on to the softer directions.
+    is_stopped = _is_at_face(site, check.line) & (check.decoys > 0)
+    least = jnp.where(is_stopped, level, _LEAST_RISE * aim)
+    is_measured = ~too_long & ~on_wall & (secant.curvature >= least)
     # The noise grows with the parameters, and so with the extent. Far out on a level floor it can
     # look like a curvature or a slope, but then the values do not bear the gradients out.
     is_exact = sample.misfit <= level + _FAR_SLACK * jnp.abs(sample.first_slope)
@@ -215,6 +221,18 @@ def _is_level_enough(site: Site, line: Line) -> Array:
     return line.level_extent >= jnp.minimum(_CURVED_EXTENT * jnp.sqrt(site.eps.min()), 1)
 
 
+def _is_floor(site: Site, check: Check, sample: Sample, secant: Secant) -> Array:
+    """Whether a probe has gone some way, and has found neither a curvature nor a slope."""
+    is_straight = jnp.abs(secant.curvature) < check.noise.level
+    has_no_slope = _slope_left(check, sample) < _FLOOR_SLOPE * check.noise.level
+    return _is_level_enough(site, check.line) & is_straight & has_no_slope
+
+
+def _slope_left(check: Check, sample: Sample) -> Array:
+    """The size of the slope along a probe that the known directions leave over."""
+    return jnp.abs((check.model.residual * sample.step).sum())
+
+
 def absorb_dip(site: Site, check: Check, sample: Sample) -> Check:
     """Look for a dip along a line that is no parabola, as x³ and x⁴ - x² have beside 0."""
     check = check.noting(fell=sample.change < -2 * check.noise.level)
@@ -235,8 +253,8 @@ def _units(site: Site, check: Check) -> Array:
 def _doubt(
     site: Site, check: Check, sample: Sample, *, is_doubtful: Array, is_floor: Array
 ) -> Array:
-    """`check.doubt`, raised to the slope along a probe that the known directions leave over."""
-    slope = jnp.abs((check.model.residual * sample.step).sum())
+    """`check.doubt`, raised to the slope that is left along a probe."""
+    slope = _slope_left(check, sample)
     # An exact fit has nowhere left to fall, and what seems a slope there is the model's error.
     may_fall = is_floor & (jnp.abs(site.value) > check.noise.level)
     slope = jnp.where(may_fall & (slope > _FLOOR_SLOPE * check.noise.level), jnp.inf, slope)
