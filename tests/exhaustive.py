@@ -71,6 +71,7 @@ LONG_RUNS = [
     r"test_notebook\[(?!4_gaussian)",
     r"test_python_blocks\[fitting",
     r"a_nearby_face_hides_no_valley",
+    r"start_nearly_alike.*float32",
     r"programs_in_its_docs.*(api|large-data)",
     r"a_pinn_whose_points_are_resampled",
 ]

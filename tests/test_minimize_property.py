@@ -3,6 +3,7 @@
 import itertools
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -142,3 +143,24 @@ def test_a_level_floor_that_runs_into_the_faces_is_a_minimum(size, rank):
         assert result.success, (upper, noise)
         least = scipy.optimize.lsq_linear(matrix, target, bounds, "bvls").cost
         np.testing.assert_allclose(result.value, least, rtol=1e-3, atol=1e-6)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_two_components_that_start_nearly_alike_are_told_apart(dtype, configure):
+    """Where they coincide, the loss has a saddle with a level direction through it."""
+    configure(jax_enable_x64=dtype == "float64")
+    rng, t = np.random.default_rng(0), np.linspace(0, 4, 30, dtype=dtype)
+    target = 2 * np.exp(-t / 2) + np.exp(-3 * t)
+
+    def two_decays(components):
+        heights, rates = components.T
+        return ((jnp.exp(-t[:, None] * rates) @ heights - target) ** 2).sum()
+
+    eps, on_saddle = np.finfo(dtype).eps, 0
+    for _ in range(300):
+        spread = eps ** rng.uniform(0.55, 1) * rng.standard_normal((2, 2))
+        x0 = (rng.uniform(0.7, 1.4, 2) * (1 + spread)).astype(dtype)
+        result = rpropx.minimize(two_decays, x0, max_steps=2000)
+        on_saddle += result.success and result.value > 1e-3
+    assert on_saddle <= 2

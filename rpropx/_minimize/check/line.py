@@ -154,6 +154,9 @@ def _read(site: Site, check: Check, sample: Sample, secant: Secant) -> _Reading:
     is_stopped = _is_at_face(site, check.line) & (check.decoys > 0)
     least = jnp.where(is_stopped, level, _LEAST_RISE * aim)
     is_measured = ~too_long & ~on_wall & (secant.curvature >= least)
+    # Taking the known directions out of a quadratic only lowers its curvature. If that has raised
+    # it, the probe has left the model's region.
+    is_measured &= secant.curvature <= 2 * (sample.last_slope - sample.first_slope)
     # The noise grows with the parameters, and so with the extent. Far out on a level floor it can
     # look like a curvature or a slope, but then the values do not bear the gradients out.
     is_exact = sample.misfit <= level + _FAR_SLACK * jnp.abs(sample.first_slope)
@@ -162,6 +165,9 @@ def _read(site: Site, check: Check, sample: Sample, secant: Secant) -> _Reading:
     # a saddle, as of x⁴ + xy + y², and the direction is left for the random ones to come.
     pull = _size(jnp.where(check.is_explored, 0, secant.grad_change) * units, aim)
     is_deferred = is_measured & ~is_parabola & (pull > _STRONG_PULL)
+    # So is a coordinate that curves only beyond the parameters' size, as where two components of a
+    # model coincide. As a pivot it would swamp every later direction, and make each look level.
+    is_deferred |= is_measured & (extent > 1) & (check.decoys == 0) & site.is_small
     is_measured &= ~is_deferred
 
     slack = -_STEADY_SLACK * sample.first_slope
