@@ -154,9 +154,12 @@ def test_apply_if_finite_only_delays_the_retreat_from_a_nan(make):
     def good_points(optimizer, steps):
         path = train(optimizer, barrier, jnp.ones(1), steps)[2][:, 0]
         assert (path < 0).any()
-        return path[path > 0][:20]
+        points = path[path > 0][:20]
+        # At the minimum the losses tie, and rounding decides on the next step.
+        return points[np.cumsum(np.isclose(points, 0.005**2, rtol=1e-4, atol=0)) == 0]
 
     expected = good_points(make(2.0), 60)
+    assert len(expected) >= 10
     np.testing.assert_allclose(
         good_points(optax.apply_if_finite(make(2.0), 3), 240), expected, 1e-3
     )
