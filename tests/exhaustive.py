@@ -29,7 +29,7 @@ FURTHER_CASES = [
     r"test_minimize_success\.py.*\[float64-?(default|adam|irprop|\])",
     r"(wall_of_a_valley.*parabola|among_many_parameters\[5000|zero_factorization_is_solved\[8)",
     r"boxes_of_minimize.*optimizer[13]",
-    r"(sum_of_exponentials|infinite_slope_at_a_bound|ordinary_float32).*\[(?!default)",
+    r"(sum_of_exponentials|infinite_slope_at_a_bound).*\[(?!default)",
     r"never_false.*default-(2-float64|8-float32|48)",
     r"(start_nearly_alike\w*\[float32|runs_into_the_faces\w*\[60)",
     r"ahead_of_a_fresh_one.*(large-free|small-bounded)",
