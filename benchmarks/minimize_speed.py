@@ -44,7 +44,10 @@ def problems(rng):
 
 
 def solvers(loss, x0, data):
-    """Functions that return the minimizer. Ours and SciPy's stop at the same gradient norm."""
+    """Functions that return the minimizer. Ours and SciPy's stop at the same gradient norm.
+
+    Those "in jit" are wrapped in `jax.jit` as a whole, and return nothing but the minimizer.
+    """
     evaluate, data = jax.jit(jax.value_and_grad(loss)), jnp.asarray(data)
     bfgs = optimistix.BFGS(rtol=1e-7, atol=1e-7)
 
@@ -58,12 +61,21 @@ def solvers(loss, x0, data):
             objective, x0, jac=True, method="L-BFGS-B", options=options
         ).x
 
+    def with_minimize(x0, data):
+        return rpropx.minimize(loss, x0, args=(data,), gtol=GTOL).params
+
+    def with_optimistix(x0, data):
+        return optimistix.minimise(loss, bfgs, jnp.asarray(x0), data).value
+
+    def fetched(fit):
+        return lambda: np.asarray(fit(x0, data))
+
     return {
-        "minimize": lambda: np.asarray(rpropx.minimize(loss, x0, args=(data,), gtol=GTOL).params),
+        "minimize": fetched(with_minimize),
         "SciPy": with_scipy,
-        "Optimistix": lambda: np.asarray(
-            optimistix.minimise(loss, bfgs, jnp.asarray(x0), data).value
-        ),
+        "Optimistix": fetched(with_optimistix),
+        "minimize in jit": fetched(jax.jit(with_minimize)),
+        "Optimistix in jit": fetched(jax.jit(with_optimistix)),
     }
 
 
@@ -84,13 +96,13 @@ def single_fits():
     for title, (loss, x0, data) in problems(np.random.default_rng(0)).items():
         calls = solvers(loss, x0, data)
         first = {name: first_call(solve) for name, solve in calls.items()}
-        for name in ("minimize", "SciPy"):
+        for name in ("minimize", "minimize in jit", "SciPy"):
             assert np.abs(jax.grad(loss)(calls[name](), data)).max() <= GTOL
         rows[title] = first, steps.median_seconds(calls, rounds=15, burst=10)
     firsts, repeats = zip(*rows.values())
 
-    def speed(times, peer):
-        return table.geometric_mean([seconds[peer] / seconds["minimize"] for seconds in times])
+    def speed(times, peer, ours="minimize"):
+        return table.geometric_mean([seconds[peer] / seconds[ours] for seconds in times])
 
     for heading, times, unit in [
         ("A repeated call, ms", repeats, 1e-3),
@@ -103,6 +115,10 @@ def single_fits():
     return {
         "A repeated small fit (SciPy)": speed(repeats, "SciPy"),
         "A repeated small fit (Optimistix)": speed(repeats, "Optimistix"),
+        "A repeated small fit in jit (SciPy)": speed(repeats, "SciPy", "minimize in jit"),
+        "A repeated small fit in jit (Optimistix in jit)": speed(
+            repeats, "Optimistix in jit", "minimize in jit"
+        ),
         "The first call of a small fit (Optimistix)": speed(firsts, "Optimistix"),
     }
 

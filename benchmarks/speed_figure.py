@@ -2,7 +2,7 @@
 
 import matplotlib.pyplot as plt
 
-TICKS = {1 / 16: "1/16", 1 / 8: "1/8", 1 / 4: "1/4", 1 / 2: "1/2", 1: "1", 2: "2", 4: "4"}
+TICKS = {1 / 16: "1/16", 1 / 8: "1/8", 1 / 4: "1/4", 1 / 2: "1/2", 1: "1", 2: "2", 4: "4", 8: "8"}
 
 
 def save(speeds, path):
@@ -13,7 +13,7 @@ def save(speeds, path):
     bars = ax.barh(names, [speeds[name] - 1 for name in names], left=1, color=colours)
     ax.bar_label(bars, [f"{speeds[name]:.2g}" for name in names], padding=3)
     ax.axvline(1, color="black", linewidth=0.8)
-    ax.set(xscale="log", xlim=(1 / 30, 7), xlabel="speed over the peer in brackets")
+    ax.set(xscale="log", xlim=(1 / 30, 20), xlabel="speed over the peer in brackets")
     ax.set_xticks(list(TICKS), TICKS.values())
     ax.minorticks_off()
     figure.savefig(path, dpi=110)
