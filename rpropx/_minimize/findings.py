@@ -30,8 +30,9 @@ _MESSAGES = {
         "Reached the step limit. Raise `max_steps`, or continue with `state=result.state`."
     ),
     Status.DIVERGED: (
-        "Diverged: the loss is unbounded below, or it overflowed. Check its sign, add `bounds` or "
-        "a penalty, or lower the learning rate."
+        "Diverged: the loss overflowed, or the parameters ran off without finding a minimum. Check "
+        "its sign, start nearer to the answer, add `bounds` or a penalty, or lower the learning "
+        "rate."
     ),
     Status.NON_FINITE: (
         "The loss or its gradient is non-finite (NaN or inf) at the start or wherever the run "
