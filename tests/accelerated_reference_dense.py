@@ -16,6 +16,7 @@ MANY, SMALL_PARAM, MOST_SMALL_PARAMS = 20, 0.1, 0.2
 SMALL_DERIVATIVE, MOST_SMALL_DERIVATIVES = 0.003, 0.6
 # The stages.
 CURVED, UNSEEN_CHANGE, PATIENCE, COORDINATES_PER_STEP, ESCAPE_SHARE = 0.75, 0.002, 10, 8, 0.01
+LOST_LOG_SHARE, SMALL_PROBLEM = -5.0, 128
 # The update of H.
 WILD, STRETCH, LEAST_EFFECT, LEAST_SHARE, HEADROOM = 25.0, 9.0, 4e-3, 0.03, 50.0
 SHORTENED = 0.7
@@ -92,6 +93,8 @@ class Dense:
 
     def learn(self, trial, origin, evaluations):
         """A rejected trial teaches as much as an accepted one."""
+        is_lost = self.log_share < LOST_LOG_SHARE and not self.alike
+        is_lost = is_lost and self.units.size <= SMALL_PROBLEM
         is_own = trial.is_step and self.stage != "retreat" and self.planned_length > 0
         usable = is_own and trial.comparable and trial.step.any()
         descent, curvature = -trial.old_slope, trial.slope - trial.old_slope
@@ -114,7 +117,7 @@ class Dense:
             self.radius = LARGEST_RADIUS
         all_seen = np.all(relative_changes(trial)[trial.free] >= UNSEEN_CHANGE)
         found_curvature = trial.accepted and curved and slope_left < CURVED and all_seen
-        self.choose_stage(trial, origin, found_curvature)
+        self.choose_stage(trial, origin, found_curvature, is_lost)
         self.adapt_units(trial, origin, progressed=trial.accepted and usable and self.idle == 0)
         self.active |= origin.grad != 0
 
@@ -170,7 +173,7 @@ class Dense:
             growth = min(growth, max(CAUTIOUS_GROWTH / np.log(slope_left), CAUTIOUS_GROWTH))
         self.radius = min(growth * self.planned_length, LARGEST_RADIUS)
 
-    def choose_stage(self, trial, origin, found_curvature):
+    def choose_stage(self, trial, origin, found_curvature, is_lost):
         """Sign steps end when one finds curvature, and start over after a stall or an escape."""
         moved = trial.accepted and np.any(
             np.abs(trial.step) > np.maximum(origin.resolution, EPS * self.units)
@@ -188,6 +191,9 @@ class Dense:
             self.stage, self.sizes = "signs", BOLD_SHARE * magnitudes
         elif self.idle >= PATIENCE + self.units.size // COORDINATES_PER_STEP:
             self.seen.add("stalled")
+            self.stage, self.sizes = "signs", EPS * self.units
+        elif is_lost:
+            self.seen.add("lost")
             self.stage, self.sizes = "signs", EPS * self.units
         else:
             self.stage, self.sizes = "secant", EPS * self.units

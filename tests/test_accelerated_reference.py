@@ -53,6 +53,12 @@ def decays(x):
     return np.sum((x[0] * np.exp(-x[1] * times) + x[2] * np.exp(-x[3] * times) - data) ** 2)
 
 
+def two_normals(x):
+    """The means and log deviations of two samples, which are a millionfold apart in scale."""
+    means, deviations = np.array([3e3, 2e-3]), np.array([1e3, 1e-3])
+    return np.sum(x[2:] + ((x[:2] - means) ** 2 + deviations**2) * np.exp(-2 * x[2:]) / 2)
+
+
 def walled(x, call):
     """The valley, with NaN beyond a wall."""
     return (np.nan, np.full(SIZE, np.nan)) if x[3] < 0.1 else steady(valley)(x, call)
@@ -129,6 +135,7 @@ QUICK = {
     "a plateau": Case(
         steady(decays), [1, 30, 2, 0.5], 40, {"retreat", "escaped", "sign step: accelerated"}
     ),
+    "poor scales": Case(steady(two_normals), [0, 1, 1, -3], 60, {"lost"}),
     "a wall": Case(walled, FAR, 40, {"not finite"}),
     "a loss that switches": Case(switching, FAR, 50, SWITCH),
     "a loss that drifts": Case(drifting, FAR, 60, DRIFT),

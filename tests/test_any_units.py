@@ -12,7 +12,7 @@ import numpy as np
 import optax
 import pytest
 from scipy.optimize import least_squares
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from support import ACCELERATED, each, rosenbrock, slow, train
 
 import rpropx
@@ -251,6 +251,25 @@ def test_a_large_regression_in_raw_units():
         return loss(train(optimizer, loss, jnp.zeros(size), 150)[1].origins)
 
     np.testing.assert_array_less(jax.lax.map(fit, np.float32(scales)), 1.01 * lowest)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_means_and_deviations_of_raw_columns(dtype, configure):
+    """The deviations range from 0.003 to 570, and all start at 1."""
+    configure(jax_enable_x64=dtype == "float64")
+    data = load_breast_cancer().data
+    means, deviations = data.mean(axis=0), data.std(axis=0)
+
+    def loss(p):
+        squares = (p["means"] - means) ** 2 + deviations**2
+        return (p["logs"] + squares * jnp.exp(-2 * p["logs"]) / 2).sum()
+
+    def fitted_logs(row):
+        start = {"means": row, "logs": jnp.zeros_like(row)}
+        return train(rpropx.accelerated_rprop(), loss, start, 1500)[1].origins["logs"]
+
+    assert np.abs(jax.lax.map(fitted_logs, data[:16]) - np.log(deviations)).max() < 0.02
 
 
 @slow

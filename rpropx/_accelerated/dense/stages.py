@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
+from rpropx._accelerated.blocks import SMALL_PROBLEM
 from rpropx._accelerated.dense.model import RETREAT, SECANT, SIGNS, Dense
 from rpropx._accelerated.dense.signs import BOLD_SHARE, SignSteps
 from rpropx._accelerated.trial import Origin, Trial
@@ -12,6 +13,7 @@ from rpropx._core.step_size import longest_step
 
 # A run has stalled after this many steps without a move, and one more for every few coordinates.
 _PATIENCE, _COORDINATES_PER_STEP = 10, 8
+_LOST_LOG_SHARE = -5.0  # The model's own steps are then about 150 times too long.
 _SHARE_AFTER_CHANGE = 1e-3  # of a unit: the least sign step after the loss has changed
 
 
@@ -23,6 +25,7 @@ def staged(model: Dense, trial: Trial, origin: Origin, *, found_curvature: Array
     by_signs = model.stage == SIGNS
     idle = jnp.where(moved | trial.loss_changed | by_signs, 0, model.idle + 1)
     stalled = idle >= _PATIENCE + model.units.size // _COORDINATES_PER_STEP
+    stalled |= _is_lost(model)
     escaped = (model.stage == RETREAT) & trial.is_step & trial.accepted
     stage = jnp.where(jnp.where(by_signs, ~found_curvature, stalled | escaped), SIGNS, SECANT)
 
@@ -40,3 +43,14 @@ def staged(model: Dense, trial: Trial, origin: Origin, *, found_curvature: Array
     return model._replace(
         stage=stage.astype(jnp.int32), idle=idle, signs=signs._replace(sizes=sizes)
     )
+
+
+def _is_lost(model: Dense) -> Array:
+    """Whether the model is so far off that a new one is learned sooner than it is corrected.
+
+    That happens where curvatures change by many powers of ten on the way, as they do when a scale
+    is fitted from a poor start. A large model has too much to learn again. The weights of a network
+    are alike, and make good progress on a small share of their steps.
+    """
+    is_small = model.units.size <= SMALL_PROBLEM
+    return is_small & (model.alike == 0) & (model.log_share < _LOST_LOG_SHARE)
