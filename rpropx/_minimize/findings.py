@@ -31,8 +31,8 @@ _MESSAGES = {
     ),
     Status.DIVERGED: (
         "Diverged: the loss overflowed, or the parameters ran off without finding a minimum. Check "
-        "its sign, start nearer to the answer, add `bounds` or a penalty, or lower the learning "
-        "rate."
+        "the sign of the loss, start nearer to the answer, add `bounds` or a penalty, or lower "
+        "the learning rate."
     ),
     Status.NON_FINITE: (
         "The loss or its gradient is non-finite (NaN or inf) at the start or wherever the run "
