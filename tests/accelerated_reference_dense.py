@@ -64,6 +64,7 @@ class Dense:
     def __init__(self, sizes, seen, alike=False):
         self.seen, self.stage, self.alike = seen, "signs", alike
         self.sizes, self.ceilings = sizes, np.full_like(sizes, FIRST_CEILING)
+        self.overshooters = set()  # the coordinates that overshot since the last accepted step
         self.H, self.units = np.zeros((sizes.size, sizes.size)), np.zeros_like(sizes)
         self.largest_effect = 1.0  # It is what the most important unit does to the loss.
         # The last step was planned as H·pull, and its longest entry was this many units.
@@ -199,7 +200,7 @@ class Dense:
             self.stage, self.sizes = "secant", EPS * self.units
 
         if not was_signs:
-            self.ceilings = np.full_like(self.sizes, FIRST_CEILING)
+            self.ceilings, self.overshooters = np.full_like(self.sizes, FIRST_CEILING), set()
         if trial.is_step or not was_signs:
             self.sizes = np.maximum(self.sizes, origin.resolution)
         if trial.loss_changed:
@@ -212,6 +213,8 @@ class Dense:
         effects = np.abs((trial.grad - trial.old_grad) * trial.step)
         of_guesses = effects[origin.params == 0].max(initial=0)
         is_wild = of_guesses > WILD_GUESS * abs(trial.old_slope)
+        if trial.accepted:
+            self.overshooters = set()
         for i, change in enumerate(relative_changes(trial)):
             at_ceiling = change * self.ceilings[i] <= WANTED_CHANGE
             growth = self.ceilings[i] if at_ceiling else max(WANTED_CHANGE / change, ETA_PLUS)
@@ -235,6 +238,13 @@ class Dense:
             else:
                 self.seen.add("sign step: too long")
                 factor = trial.trust
+
+            if i in self.overshooters and factor > 1:
+                self.seen.add("sign step: barred")
+                factor = 1
+            is_overshoot = not trial.accepted and trial.finite and trial.slope > 0
+            if is_overshoot and change >= INNOCENT_CHANGE:
+                self.overshooters.add(i)
 
             self.sizes[i] *= factor
             if at_ceiling and factor > 1:

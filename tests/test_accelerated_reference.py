@@ -59,6 +59,12 @@ def two_normals(x):
     return np.sum(x[2:] + ((x[:2] - means) ** 2 + deviations**2) * np.exp(-2 * x[2:]) / 2)
 
 
+def penalized(x):
+    """Straight slopes, each of which ends at a steep penalty after a different way."""
+    heights = (x - 1) / np.array([1e-3, 0.02, 1, 30]) + np.array([40, 5, 90, 17])
+    return np.sum(heights + np.where(heights.real < 1, 1 - heights, 0) ** 4)
+
+
 def walled(x, call):
     """The valley, with NaN beyond a wall."""
     return (np.nan, np.full(SIZE, np.nan)) if x[3] < 0.1 else steady(valley)(x, call)
@@ -136,6 +142,7 @@ QUICK = {
         steady(decays), [1, 30, 2, 0.5], 40, {"retreat", "escaped", "sign step: accelerated"}
     ),
     "poor scales": Case(steady(two_normals), [0, 1, 1, -3], 60, {"lost"}),
+    "penalties": Case(steady(penalized), [1, 1, 1, 1], 20, {"sign step: barred"}),
     "a wall": Case(walled, FAR, 40, {"not finite"}),
     "a loss that switches": Case(switching, FAR, 50, SWITCH),
     "a loss that drifts": Case(drifting, FAR, 60, DRIFT),

@@ -273,6 +273,27 @@ def test_means_and_deviations_of_raw_columns(dtype, configure):
 
 
 @slow
+@pytest.mark.parametrize("size", [16, 100])
+def test_straight_slopes_that_end_at_steep_penalties(size):
+    """Each step grows until it meets its penalty, and they all meet theirs at different times."""
+    rng = np.random.default_rng(0)
+    first_heights = 10 ** rng.uniform(0.5, 2, (10, size))
+    units = 10 ** rng.uniform(-3, 2, (10, size))
+
+    def fitted_heights(first_heights, units):
+        def heights(x):
+            return first_heights + (x - 1) / units
+
+        def loss(x):
+            return (heights(x) + jax.nn.relu(1 - heights(x)) ** 4).sum()
+
+        return heights(train(rpropx.accelerated_rprop(), loss, jnp.ones(size), 800)[1].origins)
+
+    fitted = jax.jit(jax.vmap(fitted_heights))(first_heights, units)
+    np.testing.assert_allclose(fitted, 1 - 4 ** (-1 / 3), atol=0.01)
+
+
+@slow
 @each(ACCELERATED)
 def test_a_start_that_is_near_zero_by_chance(make, x64):
     def loss(x):

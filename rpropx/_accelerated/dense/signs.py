@@ -26,6 +26,7 @@ _WANTED_CHANGE = 0.45
 # A derivative can be steady by chance, so growth has a ceiling. That is multiplied by the
 # acceleration for as long as growth reaches it, and otherwise falls back.
 _ACCELERATION, _FIRST_CEILING, _LOW_CEILING, _HIGHEST_CEILING = 3.0, 30.0, 3.0, 1e3
+_NO_GROWTH = 1.0  # the ceiling from an overshoot until the next accepted step
 # On the way out of a plateau a derivative grows exponentially. Steps that let it grow by more than
 # this power of e would leap across the slope, onto the plateau beyond.
 _STEEPENING = 4.0
@@ -89,25 +90,32 @@ class SignSteps(NamedTuple):
     def adapted(self, trial: Trial, origin: Origin) -> Self:
         """Rprop's sign rule, with faster growth where a derivative hardly changed."""
         change = relative_change(trial)
-        at_ceiling = change * self.ceilings <= _WANTED_CHANGE
+        ceilings = jnp.maximum(self.ceilings, _LOW_CEILING)
+        at_ceiling = change * ceilings <= _WANTED_CHANGE
         wanted = jnp.maximum(ratio(_WANTED_CHANGE, change), _ETA_PLUS)
-        growth = jnp.where(at_ceiling, self.ceilings, wanted)
+        growth = jnp.where(at_ceiling, ceilings, wanted)
         growth = jnp.clip(ratio(_STEEPENING, jnp.log1p(change), growth), _ETA_MINUS, growth)
         signs = compare_signs(trial.old_grad, trial.grad)
         if_accepted = jnp.where(signs.flip, _ETA_MINUS, jnp.where(signs.agree, growth, 1))
 
         # A rejection shrinks the steps of those coordinates that may have caused it.
         overshot = trial.finite & (trial.slope > 0)
+        is_innocent = change < _INNOCENT_CHANGE
         if_rejected = jnp.where(
-            overshot & (change < _INNOCENT_CHANGE),
+            overshot & is_innocent,
             jnp.where(at_ceiling, growth, jnp.sqrt(trial.trust)),
             jnp.where(origin.params == 0, trial.trust**_GUESS_POWER, trial.trust),
         )
         if_rejected = jnp.where(_are_bystanders(trial, origin), 1, if_rejected)
+        # One that has caused an overshoot does not grow again until a step is accepted. Otherwise
+        # many coordinates can take turns at running into their walls, and no step ever is.
+        is_barred = ~trial.accepted & ((self.ceilings == _NO_GROWTH) | overshot & ~is_innocent)
+        if_rejected = jnp.where(is_barred, jnp.minimum(if_rejected, _NO_GROWTH), if_rejected)
 
         factors = jnp.where(trial.free, jnp.where(trial.accepted, if_accepted, if_rejected), 1)
-        higher = jnp.minimum(_ACCELERATION * self.ceilings, _HIGHEST_CEILING)
+        higher = jnp.minimum(_ACCELERATION * ceilings, _HIGHEST_CEILING)
         ceilings = jnp.where(at_ceiling & (factors > 1), higher, _LOW_CEILING)
+        ceilings = jnp.where(is_barred, _NO_GROWTH, ceilings)
         return self._replace(sizes=self.sizes * factors, ceilings=ceilings)
 
 
