@@ -32,12 +32,14 @@ FURTHER_CASES = [
     r"(sum_of_exponentials|infinite_slope_at_a_bound).*\[(?!default)",
     r"never_false.*default-(2-float64|8-float32|48)",
     r"(start_nearly_alike\w*\[float32|runs_into_the_faces\w*\[60)",
+    r"straight_slopes.*\[100",
     r"ahead_of_a_fresh_one.*(large-free|small-bounded)",
     r"corrupted_leaf.*bounded",
 ]
 
 LONG_RUNS = [
     r"test_notebook",
+    r"long_crawl_among_faces",
     r"test_python_blocks\[(fitting|minimize)",
     r"programs_in_its_docs.*(api|large-data)",
     r"a_nearby_face_hides_no_valley",

@@ -1,5 +1,6 @@
 """A check from its first probe to its finding."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,7 @@ from rpropx._core.branches import either, when_in_loop
 from rpropx._minimize.check import directions, line, newton, noise, plateau
 from rpropx._minimize.check.bundle import Bundle
 from rpropx._minimize.check.state import Check, Sample, Site, Stage, blank
-from rpropx._minimize.findings import Finding, first_that_holds
+from rpropx._minimize.findings import Finding, first_that_holds, is_minimum
 
 # A fall of so many times the noise is real progress. A kink can yield smaller ones without end.
 _CLEAR_FALL = 64
@@ -33,16 +34,43 @@ def advance(
 
     Args:
         begins: Whether to start a new check instead, for which `sample` means nothing.
-        budget: About the most probes that a problem with many parameters may take.
+        budget: About the most probes that one pass over many parameters may take.
         is_last: Whether the run ends anyway, so that a lower point is of no use.
     """
     stage = jnp.where(begins, int(Stage.DONE), bundle.opened().stage)
+    if _may_repeat(site):
+        is_repeat = bundle.opened().is_repeat & ~begins
+        site, budget = either(is_repeat, (_reseeded(site), 2 * budget), (site, budget))
     bundle = _when(begins, lambda site, _: noise.start(site, blank(site.x)), site, bundle)
     for purpose, absorb in _ABSORB.items():
         learn = functools.partial(_absorbed, absorb)
         bundle = _when(stage == int(purpose), learn, site, bundle, sample, is_last)
     is_choosing = bundle.opened().stage == int(Stage.CHOOSE)
-    return _when(is_choosing, _chosen, site, bundle, budget, stage == int(Stage.PLATEAU))
+    bundle = _when(is_choosing, _chosen, site, bundle, budget, stage == int(Stage.PLATEAU))
+    if not _may_repeat(site):
+        return bundle
+    check = bundle.opened()
+    passed_among_faces = check.is_done & is_minimum(finding(site, check)) & (check.blocks > 0)
+    return _when(passed_among_faces & ~check.is_repeat, _repeated, site, bundle)
+
+
+def _may_repeat(site: Site) -> bool:
+    """Whether a point has to pass twice if a face blocked one of its probes.
+
+    In a narrow valley among many faces, float32 can misjudge which of them hold. That depends on
+    the random probes, so a second check seldom makes the same mistake.
+    """
+    return site.has_bounds and not site.is_small and site.x.dtype == jnp.float32
+
+
+def _reseeded(site: Site) -> Site:
+    return dataclasses.replace(site, seed=~site.seed)
+
+
+def _repeated(site: Site, check: Check) -> Check:
+    """A new check of the same point. It goes on counting the probes of `check`."""
+    fresh = blank(site.x)._replace(probes=check.probes, is_repeat=jnp.ones((), bool))
+    return noise.start(_reseeded(site), fresh)
 
 
 def _when(

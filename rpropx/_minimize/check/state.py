@@ -222,6 +222,7 @@ class Check(NamedTuple):
             the side on which that face lies.
         blocks: How often a face has blocked a move.
         decoys: The number of random directions so far.
+        is_repeat: Whether the point has passed once, and is being checked with other probes.
     """
 
     stage: Array
@@ -236,6 +237,7 @@ class Check(NamedTuple):
     blocked_side: Array
     blocks: Array
     decoys: Array
+    is_repeat: Array
     noise: Noise
     model: Model
     line: Line
@@ -281,6 +283,7 @@ def blank(x: Array) -> Check:
         blocked_side=vector,
         blocks=count,
         decoys=count,
+        is_repeat=flag,
         is_candidate=flag,
         noise=Noise(
             level=number,
