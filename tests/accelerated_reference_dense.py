@@ -202,11 +202,16 @@ class Dense:
         if not was_signs:
             self.ceilings, self.overshooters = np.full_like(self.sizes, FIRST_CEILING), set()
         if trial.is_step or not was_signs:
-            self.sizes = np.maximum(self.sizes, origin.resolution)
+            self.raise_sizes(origin.resolution)
         if trial.loss_changed:
-            self.sizes = np.maximum(self.sizes, SHARE_AFTER_CHANGE * self.units)
+            self.raise_sizes(SHARE_AFTER_CHANGE * self.units)
         if self.stage == "signs":
             self.pairs = 0
+
+    def raise_sizes(self, floor):
+        """A step that has shrunk to the floor may grow again."""
+        self.overshooters -= set(np.flatnonzero(self.sizes <= floor))
+        self.sizes = np.maximum(self.sizes, floor)
 
     def adapt_sign_steps(self, trial, origin):
         """Rprop's sign rule, with faster growth where a derivative hardly changed."""
@@ -241,7 +246,7 @@ class Dense:
 
             if i in self.overshooters and factor > 1:
                 self.seen.add("sign step: barred")
-                factor = 1
+                factor = np.sqrt(trial.trust)
             is_overshoot = not trial.accepted and trial.finite and trial.slope > 0
             if is_overshoot and change >= INNOCENT_CHANGE:
                 self.overshooters.add(i)

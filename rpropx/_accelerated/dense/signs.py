@@ -26,7 +26,7 @@ _WANTED_CHANGE = 0.45
 # A derivative can be steady by chance, so growth has a ceiling. That is multiplied by the
 # acceleration for as long as growth reaches it, and otherwise falls back.
 _ACCELERATION, _FIRST_CEILING, _LOW_CEILING, _HIGHEST_CEILING = 3.0, 30.0, 3.0, 1e3
-_NO_GROWTH = 1.0  # the ceiling from an overshoot until the next accepted step
+_NO_GROWTH = 1.0  # the ceiling of a step that is barred after an overshoot
 # On the way out of a plateau a derivative grows exponentially. Steps that let it grow by more than
 # this power of e would leap across the slope, onto the plateau beyond.
 _STEEPENING = 4.0
@@ -107,16 +107,24 @@ class SignSteps(NamedTuple):
             jnp.where(origin.params == 0, trial.trust**_GUESS_POWER, trial.trust),
         )
         if_rejected = jnp.where(_are_bystanders(trial, origin), 1, if_rejected)
-        # One that has caused an overshoot does not grow again until a step is accepted. Otherwise
+        # One that may have caused an overshoot keeps shrinking until a step is accepted. Otherwise
         # many coordinates can take turns at running into their walls, and no step ever is.
         is_barred = ~trial.accepted & ((self.ceilings == _NO_GROWTH) | overshot & ~is_innocent)
-        if_rejected = jnp.where(is_barred, jnp.minimum(if_rejected, _NO_GROWTH), if_rejected)
+        if_rejected = jnp.where(is_barred & (if_rejected > 1), jnp.sqrt(trial.trust), if_rejected)
 
         factors = jnp.where(trial.free, jnp.where(trial.accepted, if_accepted, if_rejected), 1)
         higher = jnp.minimum(_ACCELERATION * ceilings, _HIGHEST_CEILING)
         ceilings = jnp.where(at_ceiling & (factors > 1), higher, _LOW_CEILING)
         ceilings = jnp.where(is_barred, _NO_GROWTH, ceilings)
         return self._replace(sizes=self.sizes * factors, ceilings=ceilings)
+
+    def at_least(self, floor: Array) -> Self:
+        """The steps within their limits. One on the `floor` causes no overshoot, and may grow."""
+        unbarred = jnp.maximum(self.ceilings, _LOW_CEILING)
+        return self._replace(
+            sizes=jnp.clip(self.sizes, floor, longest_step(floor.dtype)),
+            ceilings=jnp.where(self.sizes <= floor, unbarred, self.ceilings),
+        )
 
 
 def _are_bystanders(trial: Trial, origin: Origin) -> Array:

@@ -9,7 +9,6 @@ from rpropx._accelerated.dense.model import RETREAT, SECANT, SIGNS, Dense
 from rpropx._accelerated.dense.signs import BOLD_SHARE, SignSteps
 from rpropx._accelerated.trial import Origin, Trial
 from rpropx._core.precision import smallest_normal
-from rpropx._core.step_size import longest_step
 
 # A run has stalled after this many steps without a move, and one more for every few coordinates.
 _PATIENCE, _COORDINATES_PER_STEP = 10, 8
@@ -39,10 +38,7 @@ def staged(model: Dense, trial: Trial, origin: Origin, *, found_curvature: Array
     above_zero = jnp.where(signs.sizes > 0, smallest_normal(model.units.dtype) / eps, 0)
     floor = jnp.where(trial.is_step | ~by_signs, origin.resolution + above_zero, 0)
     floor = jnp.maximum(floor, jnp.where(trial.loss_changed, _SHARE_AFTER_CHANGE * model.units, 0))
-    sizes = jnp.clip(signs.sizes, floor, longest_step(floor.dtype))
-    return model._replace(
-        stage=stage.astype(jnp.int32), idle=idle, signs=signs._replace(sizes=sizes)
-    )
+    return model._replace(stage=stage.astype(jnp.int32), idle=idle, signs=signs.at_least(floor))
 
 
 def _is_lost(model: Dense) -> Array:
