@@ -122,7 +122,7 @@ CURVES = {
         [1000, 1000, 1000, 515, 550, 585, 4, 4, 4],
         10,
         0.003,
-        local_minima=4,  # The weakest peak is lost in about 3% of the draws.
+        local_minima=4,  # The weakest peak is lost in a few percent of the draws.
     ),
     "decay from zeros": Curve(decay, np.linspace(0, 4, 30), [3, 1.3, 0.5], [0, 0, 0], 0.02),
     "decay from near 0": Curve(
