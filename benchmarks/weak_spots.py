@@ -9,13 +9,13 @@ Run: python benchmarks/weak_spots.py alike bounded peaks
 
 import argparse
 import collections
-import warnings
+import functools
 
+import false_success
 import jax
 import jax.numpy as jnp
 import numpy as np
 import random_least_squares
-import scipy.optimize
 import table
 
 import rpropx
@@ -45,17 +45,10 @@ value_and_grad = jax.jit(jax.value_and_grad(squared_error), static_argnames="mod
 
 def with_scipy(start, model, t, y, method="BFGS"):
     """The loss that SciPy reaches in float64, without tolerances."""
-    options = dict(gtol=0) if method == "BFGS" else dict(gtol=0, ftol=0)
-
-    def objective(x):
-        value, grad = value_and_grad(x, model, np.float64(t), np.float64(y))
-        return float(value), np.asarray(grad)
-
-    with warnings.catch_warnings(action="ignore"), jax.enable_x64():
-        start = np.float64(start)
-        return scipy.optimize.minimize(
-            objective, start, jac=True, method=method, options=options
-        ).fun
+    evaluate = functools.partial(value_and_grad, model=model, t=np.float64(t), y=np.float64(y))
+    start = np.float64(start)
+    with jax.enable_x64():
+        return false_success.with_scipy(evaluate, start, None, method, gtol=0, ftol=0).fun
 
 
 # For each sum: its model, its inputs, and the true components.
