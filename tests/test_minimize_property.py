@@ -67,7 +67,7 @@ def test_a_nearby_face_hides_no_valley_among_many_parameters(optimized):
 
 @slow
 def test_a_long_crawl_among_faces_gets_no_success_by_luck(optimized):
-    """Such a run is checked many times, and one check alone lets about 1 in 400 pass too soon."""
+    """Such a run is checked many times, and one check alone lets about 1 in 500 pass too soon."""
     rng, excesses = np.random.default_rng([0, 48]), []
     for _ in range(900):
         case = draw(rng, 48, "float32", share_with_bounds=1)
